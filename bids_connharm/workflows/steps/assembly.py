@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 import xxhash
@@ -19,11 +20,12 @@ from bids_connharm.core.folds import person_ids
 from bids_connharm.core.messages import Finding, Log, Skipped
 from bids_connharm.core.pooling import pool_connectomes
 from bids_connharm.io.atlases.annotation import annotate_atlas
-from bids_connharm.io.derivatives.dataset import write_dataset_files
+from bids_connharm.io.derivatives.dataset import add_dataset_links, write_dataset_files
 from bids_connharm.io.derivatives.group import analysed_scans
 from bids_connharm.io.derivatives.relmat import OVERLAY_FIELD, relmat_files, relmat_name, relmat_names
 from bids_connharm.io.derivatives.subject import ParticipantFiles, SessionTask
 from bids_connharm.io.derivatives.switch import complete_switch
+from bids_connharm.io.derivatives.uris import InputDatasets
 from bids_connharm.io.layout.sources import Source
 from bids_connharm.io.readers import TRACKING_READER, read_connectome
 from bids_connharm.io.readers.connharm import read_relmat
@@ -67,11 +69,11 @@ def assemble_participants(plan: Plan) -> tuple[dict[str, Connectome], Screening]
     write_dataset_files(plan.output)
     sites = dict(zip(plan.scans["source_id"], plan.scans["site"], strict=True))
     participants, connectomes, log = plan.sources_by_participant(), {}, Log()
-    analysed = analysed_scans(plan.output)
+    analysed, datasets = analysed_scans(plan.output), InputDatasets(plan.settings.bids_dir)
     digest = cache(_file_digest)  # Sources share files, such as an atlas or a stack of matrices.
     for done, (participant, sources) in enumerate(participants.items()):
         report_progress("Assembling", done, len(participants))
-        assembler = _Assembler(plan, participant, analysed, digest)
+        assembler = _Assembler(plan, participant, analysed, digest, datasets)
         for source in sources:
             try:
                 connectomes[source.id] = assembler.assemble(source, sites.get(source.id))
@@ -91,8 +93,10 @@ class _Assembler:
         participant: str,
         analysed: Mapping[str, set[SessionTask]],
         digest: Callable[[Path], str | None],
+        datasets: InputDatasets,
     ) -> None:
         self.plan, self.participant, self.analysed, self.digest = plan, participant, analysed, digest
+        self.datasets = datasets
         self.files = ParticipantFiles(plan.output, participant)
         self.staged = ParticipantFiles(plan.output.staged, participant)
 
@@ -101,11 +105,14 @@ class _Assembler:
         needs_series = self.plan.with_timeseries and source.modality == "fc"
         fresh = read_connectome(source, with_timeseries=True) if needs_series else None
         connectome = self._update(source, site, fresh)
+        files = self.staged if self.staged.path(source.id, "assembled").is_file() else self.files
+        add_dataset_links(files.output, self.datasets.links(source.files))
         return fresh or connectome
 
     def _update(self, source: Source, site: str | None, fresh: Connectome | None) -> Connectome:
         inputs = repr((code_version(), source, *map(self.digest, source.files)))
-        fields = {"Site": site, "Fingerprint": xxhash.xxh3_128_hexdigest(inputs.encode())}
+        fingerprint = xxhash.xxh3_128_hexdigest(inputs.encode())
+        fields = {"Site": site, "Fingerprint": fingerprint, "Sources": self.datasets.uris(source.files)}
         connectome = _read_if_current(self.files, source.id, fields)
         if connectome:
             self._unstage(source.id)
@@ -139,7 +146,7 @@ class _Assembler:
             self.files.remove_assembled(gone)
 
     def _write(
-        self, source: Source, connectome: Connectome, fields: dict[str, str | None], pictures: dict[str, str]
+        self, source: Source, connectome: Connectome, fields: dict[str, Any], pictures: dict[str, str]
     ) -> None:
         mean_fd = float(connectome.metadata.get("mean_fd", "nan"))
         quality = measure_connectome(
@@ -186,7 +193,7 @@ class _Assembler:
         logger.warning("%s. That analysis is kept whole; the next group run puts the new matrix in.", change)
 
 
-def _read_if_current(files: ParticipantFiles, stem: str, fields: dict[str, str | None]) -> Connectome | None:
+def _read_if_current(files: ParticipantFiles, stem: str, fields: dict[str, Any]) -> Connectome | None:
     """The assembled matrix, if its sidecar has these fields."""
     path = files.path(stem, "assembled")
     if fields.items() <= files.sidecar(stem, "assembled").items() and path.is_file():

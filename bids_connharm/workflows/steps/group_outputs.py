@@ -14,7 +14,7 @@ from bids_connharm.core.cohort import SCAN_KEYS, Cohort
 from bids_connharm.core.folds import person_ids
 from bids_connharm.core.messages import Log, Skipped
 from bids_connharm.diagnosis import describe_baselines
-from bids_connharm.io.derivatives.dataset import DESCRIPTION, DESCRIPTION_FILE
+from bids_connharm.io.derivatives.dataset import stage_description
 from bids_connharm.io.derivatives.encoding import json_bytes, text_columns, write_output_table
 from bids_connharm.io.derivatives.export import EXPORT_FOLDER, region_table
 from bids_connharm.io.derivatives.folder import OutputFolder
@@ -31,6 +31,7 @@ from bids_connharm.io.derivatives.group import (
     table_name,
 )
 from bids_connharm.io.derivatives.switch import switch_to_staged
+from bids_connharm.io.derivatives.uris import InputDatasets
 from bids_connharm.io.readers import describe_assembly
 from bids_connharm.model import Model
 from bids_connharm.reports.methods import bibliography, describe_steps, methods_text
@@ -79,7 +80,10 @@ def write_group_outputs(plan: Plan, results: GroupResults) -> Path:
         run |= describe_saved_classifier(model)
     run["text_columns"] = _write_tables(staged, chain([tables], results.graph_tables))
     model_files = {f"{MODEL_FOLDER}/{name}": content for name, content in model.files().items()}
-    staged.write(model_files | {DESCRIPTION_FILE: json_bytes(DESCRIPTION)})
+    staged.write(model_files)
+    inputs = {file for source in plan.sources for file in source.files}
+    links = InputDatasets(plan.settings.bids_dir).links(inputs)
+    stage_description(plan.output, links, keep_earlier=bool(plan.settings.selection.limiting_flags))
     run["files"] = [
         *map(table_name, run["text_columns"]),
         *model_files,

@@ -1,5 +1,6 @@
 """Which assembled matrices a group run keeps, of those that are in the output folder or staged."""
 
+from bids_connharm.io.derivatives.dataset import DESCRIPTION_FILE
 from bids_connharm.io.derivatives.folder import OutputFolder
 from bids_connharm.io.derivatives.relmat import relmat_names
 from bids_connharm.io.derivatives.subject import ParticipantFiles, SessionTask, participants_in
@@ -8,9 +9,9 @@ from bids_connharm.workflows.steps.assembly import Screening
 
 
 def clear_staged_results(plan: Plan, screening: Screening) -> None:
-    """Remove every staged file but the assembled matrices that this run keeps."""
+    """Remove every staged file but the assembled matrices that this run keeps, and their dataset links."""
     staged = plan.output.staged
-    staged.remove(staged.names() - kept_matrices(plan, staged, screening))
+    staged.remove(staged.names() - kept_matrices(plan, staged, screening) - {DESCRIPTION_FILE})
 
 
 def kept_matrices(plan: Plan, folder: OutputFolder, screening: Screening) -> set[str]:

@@ -15,6 +15,7 @@ from bids_connharm.core.edges import MODALITIES, Modality
 from bids_connharm.io.derivatives.group import GroupTables, analysed_scans, read_run
 from bids_connharm.io.derivatives.relmat import OVERLAY_FIELD, relmat_files
 from bids_connharm.io.derivatives.subject import ParticipantFiles, SessionTask
+from bids_connharm.io.derivatives.uris import assembled_uri
 from bids_connharm.io.layout.sources import Source
 from bids_connharm.io.readers import TRACKING_READER
 from bids_connharm.io.readers.connharm import read_relmat
@@ -72,7 +73,8 @@ def write_subject_outputs(plan: Plan, screening: Screening, results: ScanResults
             if result_rows:
                 files.remove_results(is_replaced, "model")
         if results and participant in result_rows:
-            _write_results(files, results, result_rows[participant], kept)
+            used = [source for source in sources if source.id not in failures]
+            _write_results(files, results, result_rows[participant], kept, used)
         if participant in screened_rows:
             flags = _flags(screening.scans.iloc[screened_rows[participant]])
             files.write_problems("flags", flags, replacing=is_replaced)
@@ -152,7 +154,11 @@ def _rows_by_participant(scans: pd.DataFrame) -> dict[str, np.ndarray]:
 
 
 def _write_results(
-    files: ParticipantFiles, results: ScanResults, rows: np.ndarray, kept: Collection[SessionTask]
+    files: ParticipantFiles,
+    results: ScanResults,
+    rows: np.ndarray,
+    kept: Collection[SessionTask],
+    sources: list[Source],
 ) -> None:
     """Write a participant's harmonized matrices, any averages of runs behind them, and their predictions.
 
@@ -168,9 +174,12 @@ def _write_results(
                 continue
             if "Fingerprint" not in files.sidecar(stem, "assembled"):
                 average = _connectome(before, modality, row, ["The average of several runs."])
-                contents |= relmat_files(stem, "assembled", average, Site=scan["site"])
+                runs = [assembled_uri(source.id) for source in sources if source.average_id == stem]
+                contents |= relmat_files(stem, "assembled", average, Site=scan["site"], Sources=runs)
             if modality in harmonizers_in_use(results.model):
-                contents |= _harmonized_files(stem, after, modality, row, results.model)
+                contents |= _harmonized_files(
+                    stem, after, modality, row, results.model, Sources=[assembled_uri(stem)]
+                )
     files.write_matrices(contents)
     if results.predictions:
         predictions, source = results.predictions
@@ -178,7 +187,7 @@ def _write_results(
 
 
 def _harmonized_files(
-    stem: str, cohort: Cohort, modality: Modality, row: int, model: Model
+    stem: str, cohort: Cohort, modality: Modality, row: int, model: Model, **fields: object
 ) -> dict[str, bytes]:
     scan, harmonizer = cohort.scans.iloc[row], model.harmonizers[modality]
     return relmat_files(
@@ -190,6 +199,7 @@ def _harmonized_files(
         ReferenceSite=harmonizer.reference_site,
         FitColumns=harmonizer.fit_columns,
         UnfitForPredicting=harmonizer.kept_columns,
+        **fields,
     )
 
 
