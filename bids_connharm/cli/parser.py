@@ -206,7 +206,7 @@ def _add_running(add: Any) -> None:
     add("--dry-run", action="store_true", help="show what was found and would be done, and write nothing")
     add("--reports-only", action="store_true", help="only rebuild the reports of OUTPUT_DIR")
     add("--random-seed", type=_seed, metavar="N", help="seeds every random choice (default: 0)")
-    add("--device", choices=DEVICES, help="where networks and the mixer run (default: a GPU if there is one)")
+    add("--device", choices=DEVICES, help="where networks run (default: a GPU if one works)")
     add("--nprocs", "--nthreads", "--n-cpus", "--n_cpus", type=_positive, metavar="N",
         help="CPUs to use in all (default: those of the machine, container or job)")
     add("--omp-nthreads", "--omp_nthreads", type=_positive, metavar="N",

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from bids_connharm.core.cohort import Cohort
-from bids_connharm.core.device import resolve_device
+from bids_connharm.core.device import deterministic, resolve_device, seeded
 from bids_connharm.core.edges import blocks
 from bids_connharm.core.errors import InputError, TrainingError
 from bids_connharm.core.state import VALUE, State, Weights
@@ -41,7 +41,7 @@ class NetworkClassifier(Classifier):
     weight_decay : float, default 0.01
         The weight decay of AdamW.
     device : {"auto", "cpu", "cuda"}, default "auto"
-        Where the network runs. ``"auto"`` is a GPU if torch finds one.
+        Where the network runs. ``"auto"`` is a GPU if torch can compute on one.
 
     Attributes
     ----------
@@ -90,14 +90,13 @@ class NetworkClassifier(Classifier):
     def _fit(self, cohort: Cohort, labels: TrainingLabels) -> HeldOutScores:
         if min(self.epochs, self.patience, self.batch_size) < 1:
             raise InputError("A network's epochs, patience and batch_size must each be at least 1.")
-        device = resolve_device(self.device)
+        device = self._device()
         self._fit_inputs(cohort)
         train, validation = labels.validation_split(self.seed)
         train_inputs, validation_inputs = (self._tensors(cohort.take(rows)) for rows in (train, validation))
         train_labels, validation_labels = (labels.take(rows).within_sites() for rows in (train, validation))
         best_loss = np.inf
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            torch.manual_seed(self.seed)
+        with deterministic(device), seeded(device, self.seed):
             module = self._build_module().to(device)
             optimizer = torch.optim.AdamW(
                 module.parameters(), self.learning_rate, weight_decay=self.weight_decay
@@ -118,11 +117,15 @@ class NetworkClassifier(Classifier):
     def _raw_scores(self, cohort: Cohort) -> np.ndarray:
         module = self._fitted_module()
         parts = (cohort.take(rows) for rows in blocks(len(cohort), len(cohort.atlas) ** 2))
-        return np.concatenate([self._module_scores(module, self._tensors(part)) for part in parts])
+        with deterministic(self._device()):
+            return np.concatenate([self._module_scores(module, self._tensors(part)) for part in parts])
+
+    def _device(self) -> torch.device:
+        return resolve_device(self.device, self.name)
 
     def _fitted_module(self) -> nn.Module:
         """The trained module on its device, ready to predict."""
-        return self._module_with_weights().to(resolve_device(self.device)).eval()
+        return self._module_with_weights().to(self._device()).eval()
 
     def _module_with_weights(self) -> nn.Module:
         with torch.random.fork_rng([]):  # Building a module draws random numbers; keep the user's state.

@@ -15,6 +15,7 @@ from bids_connharm.workflows.graph_metrics import init_graph_metrics_wf
 from bids_connharm.workflows.group_tests import init_group_tests_wf
 from bids_connharm.workflows.harmonization import init_add_sites_wf, init_harmonization_wf
 from bids_connharm.workflows.interfaces.assembly import Assemble, Pool
+from bids_connharm.workflows.interfaces.base import DeviceOutputSpec
 from bids_connharm.workflows.interfaces.export import Export
 from bids_connharm.workflows.interfaces.tables import SummarizeSites
 from bids_connharm.workflows.outputs import init_outputs_wf
@@ -184,6 +185,7 @@ def init_group_wf(plan: Plan, *, name: str = "group_wf") -> Workflow:
                 merge_node(workflow, "merge_test_tables", test_sources), "out", export, "table_files"
             )
 
+    devices = merge_node(workflow, "merge_devices", _device_sources(workflow))
     workflow.connect([
         (assembly_wf, outputs_wf, [
             ("outputnode.cohort_file", "inputnode.cohort_file"),
@@ -191,6 +193,7 @@ def init_group_wf(plan: Plan, *, name: str = "group_wf") -> Workflow:
         ]),
         (harmonization_wf, outputs_wf, [("outputnode.harmonized_file", "inputnode.harmonized_file")]),
         (final_model_wf, outputs_wf, [("outputnode.model_dir", "inputnode.model_dir")]),
+        (devices, outputs_wf, [("out", "inputnode.devices")]),
         (merge_node(workflow, "merge_tables", table_sources), outputs_wf, [("out", "inputnode.table_files")]),
         (assembly_wf, outputnode, [("outputnode.cohort_file", "cohort_file")]),
         (harmonization_wf, outputnode, [("outputnode.harmonized_file", "harmonized_file")]),
@@ -198,6 +201,14 @@ def init_group_wf(plan: Plan, *, name: str = "group_wf") -> Workflow:
         (outputs_wf, outputnode, [("outputnode.report_file", "report_file")]),
     ])  # fmt: skip
     return workflow
+
+
+def _device_sources(workflow: Workflow) -> list[tuple[Node | Workflow, str]]:
+    """The output ``devices`` of every node that has it, at any depth."""
+    nodes = {name: workflow.get_node(name) for name in workflow.list_node_names()}
+    names = [name for name, node in nodes.items() if isinstance(node.outputs, DeviceOutputSpec)]
+    paths = (f"{name}.devices".split(".", 1) for name in names)
+    return [(workflow.get_node(top), field) for top, field in paths]
 
 
 def _init_tests_wf(plan: Plan, modality: Modality, mem_gb: float) -> Workflow:

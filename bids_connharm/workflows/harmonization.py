@@ -204,7 +204,8 @@ def init_add_sites_wf(
     outputnode = identity_node(
         "outputnode", ["harmonized_file", "model_dir", "table_files", "predictions_file"]
     )
-    fit = Node(AddSites(fit_on=dict(fit_on or {}), keep_classifier=keep_classifier), "add_sites", **resources)
+    interface = AddSites(fit_on=dict(fit_on or {}), keep_classifier=keep_classifier, device=device)
+    fit = Node(interface, "add_sites", **resources)
     apply = Node(ApplyModel(by_participant=True, device=device), "apply", **resources)
     tables = merge_node(workflow, "merge_tables", [(fit, "table_file")])
     workflow.connect([

@@ -14,6 +14,7 @@ GROUP_FIELDS = [
     "table_files",
     "graph_table_files",
     "export_files",
+    "devices",
 ]
 
 

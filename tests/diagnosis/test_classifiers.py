@@ -169,6 +169,18 @@ def test_a_network_trained_on_cuda_predicts_alike_on_the_cpu(name, train_test):
     assert_allclose(model.set_params(device="cpu").predict_proba(test), on_cuda, atol=1e-3)
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+@pytest.mark.parametrize("name", [*NETWORKS, "mixer", "mixer-paper"])
+def test_one_seed_gives_the_same_numbers_twice_on_cuda(name, train_test):
+    train, test = train_test
+    state = torch.cuda.get_rng_state()
+    first, second = (quick(name, device="cuda").fit(train).predict_proba(test) for _ in range(2))
+
+    assert_array_equal(first, second)
+    assert torch.equal(torch.cuda.get_rng_state(), state)
+    assert not torch.are_deterministic_algorithms_enabled()
+
+
 def test_bare_arrays_are_refused_with_the_way_to_make_a_cohort(train_test):
     train = train_test[0]
     model, harmonizer = quick("tangent").fit(train), make_harmonizer("fc").fit(train)

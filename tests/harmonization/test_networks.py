@@ -12,7 +12,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 from torch.nn import functional
 from torch.testing import assert_close
 
-from bids_connharm.core.device import resolve_device
 from bids_connharm.core.errors import InputError, TrainingError
 from bids_connharm.core.folds import family_groups
 from bids_connharm.harmonization import make_harmonizer
@@ -309,8 +308,7 @@ def test_fc_is_refused():
 
 
 def test_cuda_is_refused_without_a_gpu(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    assert resolve_device("auto").type == "cpu"
+    monkeypatch.setattr("bids_connharm.core.device.cuda_problem", lambda: "torch sees no GPU")
     with pytest.raises(InputError, match="sees no GPU"):
         network(device="cuda").fit(STUDY)
 

@@ -46,7 +46,8 @@ class FeatureExtractor:
     def __init__(
         self, template: ConnectomeTemplate, level_range: Sequence[float] | None, device: str
     ) -> None:
-        self.template, self.level_range, self.device = template, level_range, resolve_device(device)
+        self.template, self.level_range = template, level_range
+        self.device = resolve_device("cpu" if device == "auto" else device, "mixer")
         if template.fc is None:
             return
         self.mean_signal = self.reference = self._tensor(positive_definite_fc(template.fc))

@@ -51,7 +51,7 @@ class Mixer(BaseMixer):
         A fitted model with the same regions and any target. Its scores become further features. Cloning keeps
         it fitted.
     device : {"auto", "cpu", "cuda"}, default "auto"
-        Where the features are computed. ``"auto"`` is a GPU if torch finds one.
+        Where the features are computed. ``"auto"`` is the CPU, since the model has no network to train.
 
     Attributes
     ----------

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from bids_connharm.core.cohort import Cohort
 from bids_connharm.core.correlations import spectral
-from bids_connharm.core.device import resolve_device
+from bids_connharm.core.device import deterministic, seeded
 from bids_connharm.core.edges import blocks, to_matrices
 from bids_connharm.core.errors import InputError, TrainingError
 from bids_connharm.core.state import Array, DictOf, Part, State
@@ -72,7 +72,7 @@ class PaperMixer(BaseMixer, NetworkClassifier):
     weight_decay : float, default 1.0
         The weight of that prior, which holds the parameters near their starting values.
     device : {"auto", "cpu", "cuda"}, default "auto"
-        Where the network runs. ``"auto"`` is a GPU if torch finds one.
+        Where the network runs. ``"auto"`` is a GPU if torch can compute on one.
 
     Attributes
     ----------
@@ -117,10 +117,13 @@ class PaperMixer(BaseMixer, NetworkClassifier):
         n_incomplete = sum(int((~cohort.has(modality)).sum()) for modality in self.modalities_)
         if n_incomplete:
             self.notes_.append(f"{n_incomplete} scans lack SC or FC; it is imputed with the training mean.")
-        with torch.random.fork_rng([]):
-            torch.default_generator.manual_seed(self.seed)
-            network = self._starting_network().to(resolve_device(self.device))
+        device = self._device()
+        with deterministic(device), seeded(device, self.seed):
+            scores = self._fit_network(self._starting_network().to(device), cohort, labels)
+        self.edge_patterns_ = edge_patterns(cohort, scores.fitted, labels)
+        return scores
 
+    def _fit_network(self, network: MixerNetwork, cohort: Cohort, labels: TrainingLabels) -> HeldOutScores:
         rows = self._layer_rows(labels)
         inputs = self._tensors(cohort.take(rows))
         with torch.no_grad():
@@ -131,9 +134,7 @@ class PaperMixer(BaseMixer, NetworkClassifier):
             self.notes_.append(f"The layers were trained on {len(rows)} scans, and the head on all.")
             with torch.no_grad():
                 features = torch.cat([network.features(*batch) for batch in self._cohort_batches(cohort)])
-        scores = self._fit_head(network, features, labels)
-        self.edge_patterns_ = edge_patterns(cohort, scores.fitted, labels)
-        return scores
+        return self._fit_head(network, features, labels)
 
     def _starting_network(self) -> MixerNetwork:
         network = self._new_network()
@@ -196,7 +197,7 @@ class PaperMixer(BaseMixer, NetworkClassifier):
         )
 
     def _batches(self, inputs: list[Tensor]) -> Iterator[list[Tensor]]:
-        device = resolve_device(self.device)
+        device = self._device()
         for batch in zip(*(tensor.split(self.batch_size) for tensor in inputs), strict=True):
             yield [tensor.to(device) for tensor in batch]
 

@@ -13,7 +13,7 @@ import xxhash
 from sklearn.decomposition import PCA
 
 from bids_connharm import __version__
-from bids_connharm.core.device import resolve_device
+from bids_connharm.core.device import deterministic, resolve_device, seeded
 from bids_connharm.core.edges import blocks
 from bids_connharm.core.errors import InputError, TrainingError, listing
 from bids_connharm.core.folds import family_groups, person_weights
@@ -91,11 +91,14 @@ class AutoencoderHarmonizer(Harmonizer):
         return tables
 
     def _fit(self, data: Batch) -> None:
-        self.recipe_, device = self.recipe, resolve_device(self.device)
+        self.recipe_, device = self.recipe, resolve_device(self.device, self.architecture)
         held_out = hold_out(data.scans, self.seed)
-        with _training_on(device, self.architecture):
+        with (
+            deterministic(device),
+            seeded(device, self.seed),
+            _explaining_full_memory(device, self.architecture),
+        ):
             self.scaling_ = Scaling.from_scans(data, self.recipe_, self._reference_index)
-            torch.manual_seed(self.seed)
             network = SiteAutoencoder(self.recipe_, self.scaling_, len(self.atlas_)).to(device)
             checkpoint = None
             if self.checkpoint_dir is not None:
@@ -325,14 +328,10 @@ class DenseHarmonizer(AutoencoderHarmonizer):
 
 
 @contextmanager
-def _training_on(device: torch.device, name: str) -> Iterator[None]:
-    """Keep the caller's random state, and turn an out-of-memory error into a ``TrainingError``."""
+def _explaining_full_memory(device: torch.device, name: str) -> Iterator[None]:
+    """Turn an out-of-memory error into a ``TrainingError``."""
     try:
-        with (
-            torch.random.fork_rng([device] if device.type == "cuda" else []),
-            torch.backends.cudnn.flags(enabled=True, deterministic=True),
-        ):
-            yield
+        yield
     except (MemoryError, RuntimeError) as error:
         # On the CPU, torch raises a plain RuntimeError, which only its text identifies.
         cpu_is_full = "allocate memory" in str(error)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bids_connharm.core.device import mixed_precision
+from bids_connharm.core.device import mixed_precision, set_seed
 from bids_connharm.core.errors import TrainingError
 from bids_connharm.harmonization.autoencoders.augmentation import ScanSampler, TrainingBatch, augmented
 from bids_connharm.harmonization.autoencoders.checkpoints import Checkpoint
@@ -81,7 +81,8 @@ class Trainer:
         self.network, self.recipe = network, network.recipe
         self.data, self.held_out, self.seed = data, held_out, seed
         self.optimizer = make_optimizer(network)
-        self.precision = mixed_precision(network.standardizer.means.device)
+        self.device = network.standardizer.means.device
+        self.precision = mixed_precision(self.device)
         self.validation_loss = ValidationLoss(data, held_out, seed) if held_out.any() else None
         # The best epoch is chosen among these first ones. The rest are for fine-tuning.
         self.n_selection_epochs = self.recipe.epochs - int(self.recipe.finishing * self.recipe.epochs)
@@ -111,7 +112,7 @@ class Trainer:
 
     def _epoch(self, epoch: int) -> Record:
         rng = np.random.default_rng([self.seed, epoch])
-        torch.manual_seed(int(rng.integers(2**63)))
+        set_seed(self.device, int(rng.integers(2**63)))
         selecting = epoch < self.n_selection_epochs
         sampler = ScanSampler(self.data, np.flatnonzero(~(self.held_out & selecting)))
         sites = rng.permutation(self.n_steps * BATCH_SIZE) % self.network.n_sites

@@ -1,7 +1,7 @@
 """Where the nodes run: here, within the CPUs and memory allowed, or through one of nipype's plugins."""
 
 # These private parts of nipype's plugins are used, which is why pyproject.toml bounds nipype's version:
-#   WorkerPool overrides _get_result, and reads _task_obj.
+#   WorkerPool overrides _get_result, _prerun_check, _submit_job and _postrun_check, and reads _task_obj.
 #   Slurm, in schedulers.py, overrides _submit_batchtask and _is_pending, and reads _sbatch_args.
 #   Slurm and CheckedScheduler use _pending.
 
@@ -25,7 +25,7 @@ from nipype.pipeline.plugins.base import PluginBase, SGELikeBatchManagerBase
 
 from bids_connharm.config import Settings
 from bids_connharm.core.errors import InputError
-from bids_connharm.workflows.engine.resources import available_memory_gb, count_workers
+from bids_connharm.workflows.engine.resources import available_memory_gb, count_workers, gpu_problem
 from bids_connharm.workflows.engine.schedulers import CheckedScheduler, Slurm
 
 DEFAULT_MEMORY_SHARE = 0.9  # Of the available memory, as in nipype.
@@ -33,12 +33,16 @@ DEFAULT_MAX_JOBS = 1000  # In the queue at once.
 
 
 class WorkerPool(plugins.MultiProcPlugin):
-    """nipype's process pool, which on its own waits for ever for a worker that the system has killed."""
+    """nipype's process pool, which on its own waits for ever for a worker that the system has killed.
+
+    Nodes that fit on the GPU take turns there. nipype would run one for each GPU, though all use the first.
+    """
+
+    n_gpu_procs: int
 
     def __init__(self, plugin_args: dict[str, Any]) -> None:
-        super().__init__(plugin_args | {"status_callback": _raise_pool_error})
-        # Workers are spawned, since a forked one hangs in torch once its parent has used it.
-        self.pool = ProcessPoolExecutor(self.processors, multiprocessing.get_context("spawn"), _start_worker)
+        super().__init__({"n_gpu_procs": 1} | plugin_args | {"status_callback": _raise_pool_error})
+        self.cpu_pool = self.gpu_pool = _spawn_pool(self.processors)
         # nipype's callback fails on a killed worker, and this logger would print the traceback.
         logging.getLogger("concurrent.futures").addHandler(logging.NullHandler())
 
@@ -49,9 +53,30 @@ class WorkerPool(plugins.MultiProcPlugin):
         finally:
             gc.unfreeze()
 
+    def _prerun_check(self, graph: Any) -> None:
+        if any(node.is_gpu_node() for node in graph) and not gpu_problem():
+            # A worker keeps memory on the GPU after its node has ended, so few are let near it.
+            self.gpu_pool = _spawn_pool(self.n_gpu_procs)
+        else:
+            self.n_gpu_procs = self.processors  # Any networks train on the CPU, side by side.
+        super()._prerun_check(graph)
+
+    def _submit_job(self, node: Node, updatehash: bool = False) -> int:
+        self.pool = self.gpu_pool if node.is_gpu_node() else self.cpu_pool
+        return super()._submit_job(node, updatehash)
+
+    def _postrun_check(self) -> None:
+        self.cpu_pool.shutdown()
+        self.gpu_pool.shutdown()
+
     def _get_result(self, taskid: int) -> Any:
         future = self._task_obj[taskid]
         return future.result() if future.done() else None  # It raises if the worker was killed.
+
+
+def _spawn_pool(n_workers: int) -> ProcessPoolExecutor:
+    """Workers are spawned, since a forked one hangs in torch once its parent has used it."""
+    return ProcessPoolExecutor(n_workers, multiprocessing.get_context("spawn"), _start_worker)
 
 
 def _raise_pool_error(node: Node, status: str) -> None:

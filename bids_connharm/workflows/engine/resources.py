@@ -1,10 +1,12 @@
-"""The CPUs and memory that a run may use."""
+"""The CPUs, memory and GPU that a run may use."""
 
 import os
+from functools import cache
 from pathlib import Path
 
 import joblib
 import psutil
+from joblib.externals.loky import ProcessPoolExecutor
 
 from bids_connharm.config import Settings
 
@@ -25,6 +27,22 @@ def available_memory_gb() -> float:
     slurm_mb = slurm_mb or int(os.environ.get("SLURM_MEM_PER_CPU", 0)) * available_cpus()
     sizes = [psutil.virtual_memory().total, slurm_mb * 2**20, *map(int, filter(str.isdigit, cgroup_limits))]
     return min(filter(None, sizes)) / 2**30
+
+
+@cache
+def gpu_problem() -> str | None:
+    """Why this machine's GPU cannot be used, or None if it can.
+
+    Another process tries it, since one that has used a GPU holds on to it until it ends.
+    """
+    with ProcessPoolExecutor(1) as pool:
+        return pool.submit(_cuda_problem).result()
+
+
+def _cuda_problem() -> str | None:
+    from bids_connharm.core.device import cuda_problem  # torch is slow to import
+
+    return cuda_problem()
 
 
 def count_workers(settings: Settings) -> int:

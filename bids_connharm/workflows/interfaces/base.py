@@ -13,14 +13,17 @@ from nipype.interfaces.base import (
     InputMultiObject,
     SimpleInterface,
     Str,
+    TraitedSpec,
     traits,
 )
 from threadpoolctl import threadpool_limits
 
+from bids_connharm.core.device_record import recording_devices
 from bids_connharm.model import DESCRIPTION, model_folder
 from bids_connharm.workflows.archive import archive_digest
 from bids_connharm.workflows.engine.events import recording
 from bids_connharm.workflows.plan.base import Plan
+from bids_connharm.workflows.plan.estimators import may_use_gpu
 from bids_connharm.workflows.steps.version import code_version
 
 Outputs = dict[str, Any]
@@ -83,6 +86,16 @@ class StepInputSpec(BaseInterfaceInputSpec):
 class TrainingInputSpec(StepInputSpec):
     checkpoint_dir = Directory(nohash=True, desc="Folder from which an interrupted network resumes training")
 
+    @property
+    def use_gpu(self) -> bool:
+        """nipype limits how many such nodes run at once."""
+        specs = [spec for name in ("harmonizers", "classifiers") for spec in getattr(self, name, None) or ()]
+        return any(map(may_use_gpu, specs))
+
+
+class DeviceOutputSpec(TraitedSpec):
+    devices = traits.List(traits.Tuple(Str, Str), desc="Each method that chose a device, and that device")
+
 
 class Step(SimpleInterface):
     """The base of the interfaces. A subclass has its two specs, and ``_run_step``.
@@ -105,6 +118,8 @@ class Step(SimpleInterface):
         values = dict.fromkeys(self.inputs.copyable_trait_names()) | self.inputs.get_traitsfree()
         inputs = SimpleNamespace(**values)
         events = recording(Path(inputs.event_file)) if inputs.event_file else nullcontext()
-        with events, threadpool_limits(inputs.num_threads):
+        with events, recording_devices() as devices, threadpool_limits(inputs.num_threads):
             self._results |= self._run_step(inputs, Path(runtime.cwd))
+        if issubclass(self.output_spec, DeviceOutputSpec):
+            self._results["devices"] = sorted(devices)
         return runtime

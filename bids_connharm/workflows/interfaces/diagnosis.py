@@ -13,6 +13,7 @@ from bids_connharm.model import VALIDATION_TABLES, load_model
 from bids_connharm.workflows import files
 from bids_connharm.workflows.engine.events import report_progress
 from bids_connharm.workflows.interfaces.base import (
+    DeviceOutputSpec,
     Outputs,
     Step,
     StepInputSpec,
@@ -22,7 +23,7 @@ from bids_connharm.workflows.interfaces.base import (
     model_input,
     specs_input,
 )
-from bids_connharm.workflows.plan.estimators import build_classifiers, build_harmonizers
+from bids_connharm.workflows.plan.estimators import build_classifiers, build_harmonizers, may_use_gpu
 
 
 class _FoldsInputSpec(StepInputSpec):
@@ -39,7 +40,7 @@ class _CrossValidateInputSpec(_FoldsInputSpec, TrainingInputSpec):
     n_chunks = traits.Int(1, usedefault=True, desc="How many nodes share the folds, taking them in turn")
 
 
-class _CrossValidateOutputSpec(TraitedSpec):
+class _CrossValidateOutputSpec(DeviceOutputSpec):
     folds_file = File(exists=True, desc="Each classifier's decision scores for the held-out scans")
 
 
@@ -98,8 +99,12 @@ class _FitClassifierInputSpec(StepInputSpec):
     pretrained_dir = model_input("A saved model that the classifier starts from", mandatory=False)
     table_file = archive_input("The tables of its cross-validation")
 
+    @property
+    def use_gpu(self) -> bool:
+        return may_use_gpu(self.classifier)
 
-class _FitClassifierOutputSpec(TraitedSpec):
+
+class _FitClassifierOutputSpec(DeviceOutputSpec):
     model_dir = Directory(exists=True, desc="A copy of the model, with the fitted classifier")
 
 

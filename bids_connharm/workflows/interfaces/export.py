@@ -3,13 +3,14 @@
 from pathlib import Path
 from types import SimpleNamespace
 
-from nipype.interfaces.base import File, Str, TraitedSpec, traits
+from nipype.interfaces.base import File, Str, traits
 
 from bids_connharm.core.edges import MODALITIES
 from bids_connharm.core.options import DEFAULT_CV, EXPORT_FORMATS
 from bids_connharm.model import load_model
 from bids_connharm.workflows import files
 from bids_connharm.workflows.interfaces.base import (
+    DeviceOutputSpec,
     Outputs,
     Step,
     TrainingInputSpec,
@@ -33,8 +34,12 @@ class _ExportInputSpec(TrainingInputSpec):
     cv = Str(DEFAULT_CV, usedefault=True, desc="FOLDS, FOLDSxREPEATS or site")
     seed = traits.Int(0, usedefault=True, desc="Seeds the folds")
 
+    @property
+    def use_gpu(self) -> bool:
+        return "folds" in self.formats and super().use_gpu
 
-class _ExportOutputSpec(TraitedSpec):
+
+class _ExportOutputSpec(DeviceOutputSpec):
     export_files = traits.List(File(exists=True), desc="The files, in the node's own folder")
 
 

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
-from nipype.interfaces.base import Directory, File, Str, TraitedSpec, traits
+from nipype.interfaces.base import Directory, File, Str, traits
 
 from bids_connharm.core.options import DEVICES
 from bids_connharm.evaluation.harmonization.comparison import evaluate_harmonization
@@ -13,6 +13,7 @@ from bids_connharm.model import Model, load_model
 from bids_connharm.workflows import files
 from bids_connharm.workflows.engine.events import report_progress
 from bids_connharm.workflows.interfaces.base import (
+    DeviceOutputSpec,
     Outputs,
     Step,
     StepInputSpec,
@@ -34,7 +35,7 @@ class _FitHarmonizersInputSpec(TrainingInputSpec):
     model_settings = traits.Dict(Str, usedefault=True, desc="Saved with the model as its settings")
 
 
-class _FitOutputSpec(TraitedSpec):
+class _FitOutputSpec(DeviceOutputSpec):
     model_dir = Directory(exists=True, desc="The model with the fitted harmonizers")
     table_file = File(exists=True, desc="Tables about the fit")
 
@@ -54,7 +55,18 @@ class FitHarmonizers(Step):
         return _save_fit(model, folder)
 
 
-class _AddSitesInputSpec(StepInputSpec):
+class _PredictionInputSpec(StepInputSpec):
+    device = traits.Enum(*DEVICES, usedefault=True, desc="Where a network predicts")
+
+
+def _load_model_on_device(inputs: SimpleNamespace) -> Model:
+    model = load_model(inputs.model_dir)
+    if model.classifier:
+        model.classifier.set_params(**accepted_options(model.classifier, {"device": inputs.device}))
+    return model
+
+
+class _AddSitesInputSpec(_PredictionInputSpec):
     cohort_file = archive_input("Scans that include the new sites")
     model_dir = model_input("The saved model to extend")
     fit_on = traits.Dict(Str, usedefault=True, desc="Values of the scans to learn the new sites from")
@@ -70,7 +82,7 @@ class AddSites(Step):
     output_spec = _FitOutputSpec
 
     def _run_step(self, inputs: SimpleNamespace, folder: Path) -> Outputs:
-        model, cohort = load_model(inputs.model_dir), files.read_cohort_file(inputs.cohort_file)
+        model, cohort = _load_model_on_device(inputs), files.read_cohort_file(inputs.cohort_file)
         if not inputs.keep_classifier:
             model = replace(model, classifier=None)
         return _save_fit(model.add_sites(cohort, inputs.fit_on or None), folder)
@@ -86,17 +98,16 @@ def _save_fit(model: Model, folder: Path) -> Outputs:
     }
 
 
-class _ApplyModelInputSpec(StepInputSpec):
+class _ApplyModelInputSpec(_PredictionInputSpec):
     cohort_file = archive_input("Unharmonized scans")
     model_dir = model_input("A saved model")
     predict = traits.Bool(True, usedefault=True, desc="Whether to use the model's classifier, if it has one")
     by_participant = traits.Bool(
         False, usedefault=True, desc="Predict a participant at a time, to save memory"
     )
-    device = traits.Enum(*DEVICES, usedefault=True, desc="Where a network predicts")
 
 
-class _ApplyModelOutputSpec(TraitedSpec):
+class _ApplyModelOutputSpec(DeviceOutputSpec):
     harmonized_file = File(exists=True, desc="The scans, harmonized")
     predictions_file = File(exists=True, desc="A prediction for each scan; undefined if none was made")
 
@@ -111,12 +122,10 @@ class ApplyModel(Step):
     output_spec = _ApplyModelOutputSpec
 
     def _run_step(self, inputs: SimpleNamespace, folder: Path) -> Outputs:
-        model = load_model(inputs.model_dir)
+        model = _load_model_on_device(inputs)
         harmonized = model.transform(files.read_cohort_file(inputs.cohort_file))
         outputs = {"harmonized_file": files.write_cohort_file(harmonized, folder / "harmonized.archive")}
-        classifier = model.classifier
-        if classifier and inputs.predict and len(harmonized):
-            classifier.set_params(**accepted_options(classifier, {"device": inputs.device}))
+        if model.classifier and inputs.predict and len(harmonized):
             if inputs.by_participant:
                 predictions = predict_by_participant(model, harmonized)
             else:
@@ -132,7 +141,7 @@ class _EvaluateHarmonizersInputSpec(TrainingInputSpec):
     seed = traits.Int(0, usedefault=True, desc="Seeds the split into halves")
 
 
-class _EvaluateHarmonizersOutputSpec(TraitedSpec):
+class _EvaluateHarmonizersOutputSpec(DeviceOutputSpec):
     table_file = File(
         exists=True, desc="The tables of evaluate_harmonization; none if the scans lack the modality"
     )

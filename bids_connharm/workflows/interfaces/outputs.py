@@ -3,7 +3,7 @@
 from pathlib import Path
 from types import SimpleNamespace
 
-from nipype.interfaces.base import Directory, File, TraitedSpec, traits
+from nipype.interfaces.base import Directory, File, Str, TraitedSpec, traits
 
 from bids_connharm.model import load_model
 from bids_connharm.workflows import files
@@ -119,6 +119,7 @@ class _WriteGroupInputSpec(_OutputFolderInputSpec):
     table_files = archives_input("Tables, each of which is written as group/NAME.tsv")
     graph_table_files = archives_input("Likewise, but read one file at a time", mandatory=False)
     export_files = traits.List(File(exists=True), nohash=True, desc="Files to copy to group/export")
+    devices = traits.List(traits.Tuple(Str, Str), desc="Each method that chose a device, and that device")
 
 
 class _WriteGroupOutputSpec(TraitedSpec):
@@ -141,5 +142,6 @@ class WriteGroup(Step):
             graph_tables=(files.read_table_files([path]) for path in inputs.graph_table_files or ()),
             export_files=list(map(Path, inputs.export_files or ())),
             notes=files.read_table_notes(inputs.table_files),
+            devices=set(inputs.devices or ()),
         )
         return {"report_file": write_group_outputs(inputs.plan, results)}

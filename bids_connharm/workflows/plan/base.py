@@ -13,6 +13,7 @@ from bids_connharm.config import OFF, Settings
 from bids_connharm.core.edges import Modality
 from bids_connharm.core.errors import InputError, listing
 from bids_connharm.core.messages import Log
+from bids_connharm.core.options import NO_CUDA
 from bids_connharm.diagnosis import make_classifier
 from bids_connharm.diagnosis.base import Classifier
 from bids_connharm.evaluation.cross_validation.splits import first_splits
@@ -27,7 +28,7 @@ from bids_connharm.io.layout.sources import Source
 from bids_connharm.io.participants import read_study
 from bids_connharm.io.readers import TRACKING_READER, has_timeseries
 from bids_connharm.model import load_model, model_folder
-from bids_connharm.workflows.engine.resources import count_workers
+from bids_connharm.workflows.engine.resources import count_workers, gpu_problem
 from bids_connharm.workflows.plan.analysis import Analysis, choose_analysis, log_choice, spell_fit_on
 from bids_connharm.workflows.plan.columns import used_columns
 from bids_connharm.workflows.plan.finished import check_finished_analysis
@@ -267,7 +268,9 @@ def _check_options(settings: Settings) -> None:
             f"--omp-nthreads {settings.omp_nthreads} is more than the {settings.nprocs} that --nprocs allows "
             "in all. Lower the one or raise the other."
         )
-    if settings.device == "cuda" and not settings.use_plugin:  # A login node has no GPU, though its jobs do.
-        from bids_connharm.core.device import resolve_device  # torch is slow to import
-
-        resolve_device(settings.device)
+    # A login node has no GPU, though its jobs do. A job that only assembles needs none.
+    needs_gpu = (
+        settings.device == "cuda" and not settings.use_plugin and (settings.is_group or settings.model)
+    )
+    if needs_gpu and gpu_problem():
+        raise InputError(NO_CUDA.format(gpu_problem()))

@@ -111,6 +111,12 @@ def unused_options(options: Iterable[str], specs: Sequence[Spec]) -> list[str]:
     return [name for name in options if not any(name in spec for spec in specs)]
 
 
+def may_use_gpu(spec: Spec) -> bool:
+    """Whether fitting the estimator takes a GPU, if there is one. The default mixer waits to be told to."""
+    device = spec.get("device")
+    return device == "cuda" or (device == "auto" and spec.get("name") != "mixer")
+
+
 def build_harmonizers(specs: Iterable[Spec], checkpoint_dir: str | None = None) -> list[Harmonizer]:
     """Unfitted harmonizers. Those that train a network keep their checkpoints in ``checkpoint_dir``."""
     harmonizers = [make_harmonizer(**spec) for spec in specs]

@@ -11,6 +11,7 @@ from typing import Any
 import pandas as pd
 
 from bids_connharm.core.cohort import SCAN_KEYS, Cohort
+from bids_connharm.core.device_record import DeviceUse, devices_by_method
 from bids_connharm.core.folds import person_ids
 from bids_connharm.core.messages import Log, Skipped
 from bids_connharm.diagnosis import describe_baselines
@@ -68,6 +69,7 @@ class GroupResults:
     graph_tables: Iterable[Tables]
     export_files: list[Path]
     notes: list[str]
+    devices: set[DeviceUse]
 
 
 def write_group_outputs(plan: Plan, results: GroupResults) -> Path:
@@ -183,6 +185,7 @@ def _describe_results(plan: Plan, results: GroupResults) -> dict[str, Any]:
         "choices": plan.log.choices + screening.log.choices,
         "findings": [finding.record() for finding in findings],
         "notes": list(dict.fromkeys(notes + results.notes)),
+        "devices": devices_by_method(results.devices),
         "atlas": model.atlas.name,
         "n_regions": len(model.atlas),
         "measures": dict(results.harmonized.measures),
