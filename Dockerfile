@@ -1,5 +1,7 @@
 # The default image uses a GPU if it is given one, and the CPU otherwise:
 #   docker build -t bids-connharm .
+# One for cards older than Turing, such as the V100, and for drivers for CUDA 12:
+#   docker build -t bids-connharm:cu126 --build-arg VARIANT=cu126 .
 # A smaller one, for the CPU alone:
 #   docker build -t bids-connharm:cpu --build-arg VARIANT=cpu .
 ARG BASE_IMAGE=debian:bookworm-slim
@@ -13,11 +15,13 @@ ENV PATH=/opt/venv/bin:$PATH \
     LANG=C.UTF-8 \
     MPLCONFIGDIR=/opt/cache/matplotlib \
     NUMBA_CACHE_DIR=/opt/cache/numba \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     TEMPLATEFLOW_HOME=/opt/cache/templateflow
 
 ARG VARIANT=cuda
 ARG CPU_TORCH_SOURCE
-COPY scripts/install_in_image.sh constraints.txt pyproject.toml /src/
+ARG CU126_TORCH_SOURCE
+COPY scripts/install_in_image.sh constraints*.txt pyproject.toml /src/
 # The secret is a certificate bundle, for a network whose proxy pip would not trust.
 RUN --mount=type=secret,id=ca,required=false sh /src/install_in_image.sh dependencies
 

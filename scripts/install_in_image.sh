@@ -6,20 +6,25 @@ export PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 cd /src
 
 dependencies() {
-    case $VARIANT in cuda | cpu) ;; *) echo "VARIANT is cuda or cpu, not $VARIANT." >&2 && exit 2 ;; esac
+    case $VARIANT in
+    cuda) constraints="constraints-cuda.txt" ;;
+    cu126) constraints="constraints-cu126.txt" torch_source=${CU126_TORCH_SOURCE:-} ;;
+    cpu) constraints="constraints.txt" torch_source=${CPU_TORCH_SOURCE:-} ;;
+    *) echo "VARIANT is cuda, cu126 or cpu, not $VARIANT." >&2 && exit 2 ;;
+    esac
     apt-get update -qq
     apt-get install -y -qq --no-install-recommends ca-certificates mrtrix3 python3 python3-venv
     rm -rf /var/lib/apt/lists/*
     python3 -m venv /opt/venv
     if [ -s /run/secrets/ca ]; then export PIP_CERT=/run/secrets/ca; fi
-    # PyPI's torch brings its own CUDA libraries.
-    if [ "$VARIANT" = cpu ]; then
-        pip install --no-deps "${CPU_TORCH_SOURCE:---index-url=https://download.pytorch.org/whl/cpu}" \
-            "$(grep '^torch==' constraints.txt)+cpu"
+    # PyPI has the default build of torch alone, but the CUDA libraries of every build.
+    if [ "$VARIANT" != cuda ]; then
+        pip install --no-deps "${torch_source:---index-url=https://download.pytorch.org/whl/$VARIANT}" \
+            "$(grep '^torch==' constraints.txt)+$VARIANT"
     fi
     python -c 'import sys, tomllib; print(*tomllib.load(sys.stdin.buffer)["project"]["dependencies"], sep="\n")' \
         <pyproject.toml >requirements.txt
-    pip install -c constraints.txt -r requirements.txt setuptools
+    pip install -c "$constraints" -r requirements.txt setuptools
 }
 
 package() {

@@ -4,7 +4,7 @@ on:
   push:
     branches: [main]
   pull_request:
-    paths: [Dockerfile, .dockerignore, constraints.txt, pyproject.toml, scripts/install_in_image.sh]
+    paths: [Dockerfile, .dockerignore, "constraints*.txt", pyproject.toml, scripts/install_in_image.sh]
   workflow_call:
     inputs:
       version:
@@ -19,14 +19,19 @@ jobs:
     strategy:
       matrix:
         include:
-          - { variant: cuda, suffix: "" }
-          - { variant: cpu, suffix: -cpu }
+          - { variant: cuda, suffix: "", cuda: "13.0" }
+          - { variant: cu126, suffix: -cu126, cuda: "12.6" }
+          - { variant: cpu, suffix: -cpu, cuda: None }
     steps:
       - uses: actions/checkout@v6
       - name: Make room for the CUDA libraries
-        if: matrix.variant == 'cuda'
+        if: matrix.variant != 'cpu'
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       - run: docker build --build-arg VARIANT=${{ matrix.variant }} -t bids-connharm .
+      - name: Check that torch is the build that was asked for
+        run: |
+          cuda=$(docker run --rm --entrypoint python bids-connharm -c 'import torch; print(torch.version.cuda)')
+          test "$cuda" = ${{ matrix.cuda }}
       - name: Run the demo with a read-only root, no home and no network
         run: |
           mkdir demo

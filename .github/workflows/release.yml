@@ -46,4 +46,4 @@ jobs:
           GH_TOKEN: ${{ github.token }}
         run: |
           awk '/^## / { sections++; next } sections == 1' CHANGELOG.md |
-            gh release create "$GITHUB_REF_NAME" --notes-file - dist/* constraints.txt boutiques.json
+            gh release create "$GITHUB_REF_NAME" --notes-file - dist/* constraints*.txt boutiques.json
