@@ -40,10 +40,10 @@ wait_for() {
     fail "waited in vain for $1"
 }
 
-# by_plugin STUDY FOLDER PLUGIN SBATCH_ARGS: replaces its shell, so that it can be signalled.
+# by_plugin STUDY FOLDER PLUGIN SBATCH_ARGS [OPTION...]: replaces its shell, so that it can be signalled.
 by_plugin() {
     echo "{plugin: $3, plugin_args: {sbatch_args: '$4'}}" >"$SLURM/plugin.yml"
-    exec "${CLEAN[@]}" "$NATIVE" "$1" "$2" group --use-plugin "$SLURM/plugin.yml" --nprocs 2
+    exec "${CLEAN[@]}" "$NATIVE" "$1" "$2" group --use-plugin "$SLURM/plugin.yml" --nprocs 2 "${@:5}"
 }
 
 # by_array STUDY FOLDER PEOPLE_A_JOB: print the state that the group job ends in.
@@ -66,11 +66,14 @@ expect() {
     pass "status $1: $2"
 }
 
+devices() { python3 -c 'import json, sys; print(json.load(sys.stdin)["devices"])' <"$1/group/run.json"; }
+
 check_routes() {
     local folder people
     folder=$(output plugin "$1") && rm -rf "$folder"
     (by_plugin "$1" "$folder" SLURM --time=30) >"$WORK/logs/plugin.log" 2>&1 || fail "see $WORK/logs/plugin.log"
     same_numbers plugin "$1"
+    logged compare diff <(devices "$(output native "$1")") <(devices "$folder")
 
     folder=$(output array "$1") && rm -rf "$folder"
     people=$(wc -l <"$1/participants.tsv")
@@ -96,6 +99,10 @@ check_faults() {
 
     by_plugin "$1" "$folder" SLURMGraph --partition=absent >"$log" 2>&1 &
     expect 3 "whether they succeed is not known"
+
+    # The login node accepts the option, and the first job that finds no GPU refuses it.
+    by_plugin "$1" "$folder" SLURM --export=ALL,CUDA_VISIBLE_DEVICES=-1 --device cuda --sc-harmonizer fae >"$log" 2>&1 &
+    expect 2 "CUDA was asked for"
 
     logged demo "${CLEAN[@]}" "$NATIVE" demo "$SLURM/damaged" --dry-run
     find "$SLURM/damaged/study/derivatives" -name '*.tsv' -exec truncate --size 9 {} +

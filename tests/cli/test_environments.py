@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -51,6 +53,18 @@ def test_a_refused_job_gives_the_schedulers_reason(finished, out, run, slurm):
     assert status == 2
     assert "invalid partition" in stderr
     assert numbers(out) == numbers(finished.out)
+
+
+def test_windows_is_pointed_to_the_container_before_nipype_is_imported(tmp_path):
+    script = (
+        "import sys; sys.modules.update(nipype=None, pwd=None, fcntl=None); "
+        "from bids_connharm.cli.main import main; sys.platform = 'win32'; sys.exit(main())"
+    )
+    command = [sys.executable, "-c", script, "demo", tmp_path / "demo"]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+
+    assert (result.returncode, "Use its container" in result.stderr) == (2, True)
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_read_only_cache_is_replaced_by_a_writable_copy(tmp_path, monkeypatch):
