@@ -147,7 +147,7 @@ def scan_qc(cohort: Cohort) -> pd.DataFrame:
     modalities = [modality for modality in cohort.edges if cohort.has(modality).any()]
     table = pd.concat([_modality_qc(cohort, modality) for modality in modalities], axis=1)
     by_modality = table[[f"{modality}_flags" for modality in modalities]].to_numpy()
-    same_person = _same_person_flags(link_duplicates(cohort).scans)
+    same_person = same_person_flags(link_duplicates(cohort).scans)
     flags = [" ".join(filter(None, texts)) for texts in np.column_stack([by_modality, same_person])]
     return table.assign(flags=flags, flagged=[bool(text) for text in flags])
 
@@ -267,7 +267,7 @@ def _copies_within_person(edges: np.ndarray, people: pd.Series) -> pd.Index:
     return people.index[people.to_frame().assign(digest=digests).duplicated()]
 
 
-def _same_person_flags(scans: pd.DataFrame) -> list[str]:
+def same_person_flags(scans: pd.DataFrame) -> list[str]:
     """Flag a person's later labels, and not the first, so that excluding flagged scans leaves one in."""
     return [
         "" if first == label else f"The connectomes match those of {first}: one person has two labels."

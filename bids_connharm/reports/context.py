@@ -5,7 +5,9 @@ from pathlib import PurePath
 
 import pandas as pd
 
-from bids_connharm.core.values import as_numbers
+from bids_connharm.core.cohort import SCAN_KEYS
+from bids_connharm.core.covariates import is_continuous
+from bids_connharm.core.values import as_categories, as_numbers
 from bids_connharm.reports.inputs import ResultTables, RunRecord, boolean_column, string_column
 from bids_connharm.reports.prediction_verdict import prediction_statement
 
@@ -43,12 +45,17 @@ class StudyContext:
         results = ResultTables(tables)
         is_validated = len(results.rows("diagnosis_metrics")) > 0
         self.verdict = next(prediction_statement(results, run), None) if is_validated else None
+        self._recorded = _recorded_targets(results.rows("scans"), run.get("target"))
         self._scans = {modality: _measures(results.rows("scans"), modality) for modality in COMPARED_MEASURES}
         self._sites = {
             modality: scans[scans.pop("is_usual")].groupby("site").agg(["mean", "min", "max"])
             for modality, scans in self._scans.items()
             if len(scans)
         }
+
+    def recorded_target(self, *scan: str) -> object:
+        """The study table's target for the scan with these ``SCAN_KEYS``, or None."""
+        return self._recorded.get(scan)
 
     def comparison(self, name: str, modality: str) -> dict[str, tuple[float, float, float, float]]:
         """Each measure of the connectome ``name``, with the mean, lowest and highest of its site's."""
@@ -64,6 +71,14 @@ class StudyContext:
             for measure, value in scan.items()
             if pd.notna(value)
         }
+
+
+def _recorded_targets(scans: pd.DataFrame, target: str | None) -> dict[tuple[str, ...], object]:
+    if target not in scans:
+        return {}
+    values = as_numbers(scans[target]) if is_continuous(scans[target]) else as_categories(scans[target])
+    keys = zip(*(string_column(scans, column) for column in SCAN_KEYS), strict=True)
+    return {key: value for key, value in zip(keys, values, strict=True) if pd.notna(value)}
 
 
 def _measures(scans: pd.DataFrame, modality: str) -> pd.DataFrame:

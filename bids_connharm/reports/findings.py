@@ -1,13 +1,13 @@
-"""What the test of a term found, in words: for the verdict, its section and the methods text."""
+"""What the test of a term found, in words: for the verdict and its section."""
 
 from collections.abc import Iterator
 from functools import cached_property
 
 import pandas as pd
 
-from bids_connharm.core.options import ALPHA, FC_DENSITIES
+from bids_connharm.core.options import ALPHA
 from bids_connharm.reports.formatting import MODALITY_NAMES, format_count, format_p, with_and
-from bids_connharm.reports.inputs import ResultTables, boolean_column, string_column
+from bids_connharm.reports.inputs import ResultTables, boolean_column
 from bids_connharm.reports.page import Statement, StatementLevel
 
 SECTION_ID = "tests"
@@ -22,6 +22,7 @@ class TermTest:
     def __init__(self, tables: ResultTables, model: pd.Series) -> None:
         self.tables, self.model = tables, model
         self.modality, self.term = model["modality"], model["term"]
+        self.is_within_people = str(model.get("within_people")).lower() == "true"
         self.title = f"{self.term} and {self.modality.upper()}"
 
     def rows(self, name: str) -> pd.DataFrame:
@@ -38,6 +39,12 @@ class TermTest:
     @property
     def n_tested(self) -> int:
         return int(self.edges["p"].count()) if len(self.edges) else 0
+
+    @property
+    def allowances(self) -> str:
+        """A clause on what the model allowed for, if anything. A single site is only the intercept."""
+        terms = self.model["adjusted_for"].split(", ")[0 if self.model["n_sites"] > 1 else 1 :]
+        return f", allowing for {with_and(terms)}" if terms else ""
 
     @property
     def typical_margin(self) -> float:
@@ -123,8 +130,13 @@ class TermTest:
     def _detail(self) -> Iterator[str]:
         counts = [f"{CORRECTIONS[name]} {count:,}" for name, count in self.counts.items()]
         yield f"Edges found at {ALPHA:.0%}: {with_and(counts)}."
-        size = self.found["standardized"].abs().median()
-        yield f"Their median size is {size:.2f} standard deviations, which is overstated by their selection."
+        size, strongest = self.found["standardized"].abs().median(), self.found.iloc[0]
+        yield (
+            f"Those of {CORRECTIONS[self.correction or MAIN_CORRECTION]} have a median size of {size:.2f} "
+            "standard deviations, which their selection overstates."
+        )
+        direction = f", and {self.directions[int(strongest['effect'] > 0)]}" if self.directions else ""
+        yield f"The strongest joins {strongest['region_1']} and {strongest['region_2']}{direction}."
 
     def _doubts(self) -> Iterator[str]:
         name, sites = self.main_finding
@@ -158,40 +170,3 @@ def term_tests(tables: ResultTables) -> list[TermTest]:
 def heterogeneity(sites: pd.DataFrame) -> str:
     row = sites.iloc[0]
     return f"I\N{SUPERSCRIPT TWO} = {row['i_squared']:.0%}, {format_p(row['p_heterogeneity'])}"
-
-
-def describe_tests(tables: ResultTables) -> Iterator[str]:
-    """Sentences for the methods text."""
-    if len(tables.rows("reliability")):
-        yield "Test-retest reliability was each edge's one-way intraclass correlation within a site."
-    models = tables.rows("test_models")
-    models = models[string_column(models, "kind") != ""]
-    if models.empty:
-        return
-    for model in models.itertuples():
-        stage = "harmonized" if model.stage == "after" else "unharmonized"
-        values = "square root" if model.modality == "sc" else "Fisher z"
-        within = ", with an intercept for each person" if str(model.within_people).lower() == "true" else ""
-        yield (
-            f"The effect of {model.term} on the {values} of each {stage} {model.modality.upper()} edge was "
-            f"tested in {int(model.n_people)} people by a linear model that allowed for {model.adjusted_for}"
-            f"{within}."
-        )
-    n_permutations, threshold = models[["n_permutations", "nbs_threshold"]].iloc[0]
-    yield (
-        "P values were two-sided, took each site's own variance, were raised where a saddlepoint "
-        "approximation showed a heavier tail, and were corrected for the false discovery rate "
-        f"[@benjamini1995]. Family-wise p values came from {n_permutations:.0f} permutations within sites by "
-        "Smith's method [@winkler2014], for the largest statistic, the network-based statistic at a t of "
-        f"{threshold:g} or its equivalent in F [@zalesky2010], and its threshold-free form with E = 0.5 and "
-        "H = 2 [@baggio2018]."
-    )
-    if (models["n_families"] < models["n_scans"]).any():
-        yield "People and families were moved whole, and differences within them had their signs flipped."
-    yield "The same models were fitted to blocks of edges and to graph metrics, and at each site on its own."
-    if "fc" in set(models["modality"]):
-        densities = with_and([f"{density:.0%}" for density in FC_DENSITIES])
-        yield (
-            f"Weighted graph metrics of FC [@rubinov2010] were averaged over graphs of the strongest "
-            f"{densities} of edges, without negative correlations."
-        )

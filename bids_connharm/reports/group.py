@@ -6,7 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 import pandas as pd
 
 from bids_connharm.core.edges import MODALITIES
+from bids_connharm.core.folds import person_ids
 from bids_connharm.reports.charts.canvas import chart_style, colours_by_frequency
+from bids_connharm.reports.charts.svg import as_file
 from bids_connharm.reports.formatting import format_count
 from bids_connharm.reports.inputs import ResultTables, RunRecord, boolean_column, string_column
 from bids_connharm.reports.methods import methods_section
@@ -56,9 +58,7 @@ def group_report_and_figures(
     included = scans[boolean_column(scans, "included")]
     site_colours = colours_by_frequency(string_column(included, "site"))
     statements = verdict(tables, run)
-    prediction_failed = any(
-        statement.section_id == "diagnosis" and statement.level == "bad" for statement in statements
-    )
+    on_model = next((statement for statement in statements if statement.section_id == "diagnosis"), None)
     with chart_style():
         sections = [
             overview_section(results, run),
@@ -68,16 +68,21 @@ def group_report_and_figures(
             *(connectivity_section(results, modality, site_colours) for modality in MODALITIES),
             reliability_section(results),
             findings_section(results),
-            diagnosis_section(results, run, site_colours),
-            explanation_section(results, prediction_failed),
+            diagnosis_section(results, run, site_colours, on_model),
+            explanation_section(results, on_model),
             methods_section(run),
             about_section(run),
         ]
-    people = format_count(string_column(included, "participant_id").nunique(), "person", "people")
-    sites = format_count(len(site_colours), "site")
-    subtitle = f"{format_count(len(included), 'scan')} of {people} from {sites}"
     title = f"Group report: {run['target']}" if run.get("target") else "Group report"
-    return render_page(title, subtitle, statements, sections, run), dict(_figures(sections))
+    return render_page(title, _subtitle(included), statements, sections, run), dict(_figures(sections))
+
+
+def _subtitle(included: pd.DataFrame) -> str:
+    if included.empty:
+        return "no results"
+    people = format_count(person_ids(included).nunique(), "person", "people")
+    sites = format_count(included["site"].nunique(), "site")
+    return f"{format_count(len(included), 'scan')} of {people} from {sites}"
 
 
 def _figures(sections: Sequence[Section]) -> Iterator[tuple[str, str]]:
@@ -85,4 +90,8 @@ def _figures(sections: Sequence[Section]) -> Iterator[tuple[str, str]]:
         charts = [element for element in section.elements if isinstance(element, Chart)]
         for number, chart in enumerate(charts, 1):
             words = re.findall("[a-z0-9]+", chart.title.lower()[:MAX_TITLE_IN_NAME])
-            yield "-".join([section.id, str(number), *words]) + ".svg", chart.figure
+            title = ": ".join(filter(None, [section.title, chart.title]))
+            yield (
+                "-".join([section.id, str(number), *words]) + ".svg",
+                as_file(chart.figure, title, chart.caption),
+            )

@@ -4,9 +4,11 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from bids_connharm.core.messages import Finding
+from bids_connharm.core.visits import natural_key
 from bids_connharm.reports.charts.matrices import MatrixAxis, region_axis
 
 RunRecord = Mapping[str, Any]  # the contents of run.json
@@ -28,10 +30,22 @@ class ResultTables:
         return table
 
 
-def atlas_axis(tables: ResultTables) -> MatrixAxis:
+def atlas_axis(tables: ResultTables, sort: bool = True) -> MatrixAxis:
     """The hemispheres and networks of ``regions.tsv``, to draw above matrices."""
     regions = tables.rows("regions")
-    return region_axis(list(string_column(regions, "hemisphere")), list(string_column(regions, "network")))
+    hemispheres, networks = (list(string_column(regions, name)) for name in ("hemisphere", "network"))
+    return region_axis(hemispheres, networks, sort)
+
+
+def naturally_sorted(table: pd.DataFrame, *columns: str) -> pd.DataFrame:
+    """The rows in the order of the labels in these columns, with ses-2 before ses-10."""
+    keys = [string_column(table, column).map(natural_key).to_numpy(str) for column in reversed(columns)]
+    return table.iloc[np.lexsort(keys)]
+
+
+def setting(run: RunRecord, name: str) -> Any:
+    """One of the run's settings, or None if it was not recorded."""
+    return (run.get("settings") or {}).get(name)
 
 
 def run_findings(run: RunRecord) -> list[Finding]:

@@ -5,20 +5,23 @@ is rendered by the macro of the same name in ``templates/elements.html``. An ele
 tables in ``group/`` that hold its numbers.
 """
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property
+from importlib.resources import files
 from numbers import Real
+from pathlib import PurePath
 from typing import Any, Literal
 
 import pandas as pd
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment, FunctionLoader, StrictUndefined
 from markupsafe import Markup
 
 from bids_connharm.core.options import SIMULATED_STUDY
 from bids_connharm.reports.charts.svg import Drawing, with_legend
 from bids_connharm.reports.formatting import format_value
-from bids_connharm.reports.inputs import RunRecord
+from bids_connharm.reports.inputs import RunRecord, setting
 
 StatementLevel = Literal["good", "caution", "bad", "neutral"]
 MAX_TABLE_ROWS = 200  # The rest are only in the table's file.
@@ -77,7 +80,7 @@ class Table:
     sources: Sequence[str] = ()
     collapsed: bool = False
 
-    @property
+    @cached_property
     def rows(self) -> list[list[Cell]]:
         values = self.frame.head(MAX_TABLE_ROWS).to_numpy(dtype=object)
         return [[cell if isinstance(cell, Cell) else Cell(cell) for cell in row] for row in values]
@@ -195,6 +198,7 @@ def render_page(
     return template.render(
         title=title,
         study=run.get("study"),
+        folder="" if links_to_group else PurePath(setting(run, "output_dir") or "").name,
         links_to_group=links_to_group,
         subtitle=subtitle,
         statements=statements,
@@ -203,10 +207,18 @@ def render_page(
     )
 
 
+def _template(name: str) -> str:
+    """A template without the spaces that only its reader needs, since every page would repeat them."""
+    source = files(__package__).joinpath("templates", name).read_text(encoding="utf-8")
+    if name.endswith(".css"):
+        return re.sub(r"(?<=[{};:,])\s+|\s+(?=[{}])", "", source)
+    return re.sub(r"(?m)^ +", "", source)
+
+
 @cache
 def _environment() -> Environment:
     environment = Environment(
-        loader=PackageLoader(__package__),
+        loader=FunctionLoader(_template),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 import pandas as pd
 
 from bids_connharm.reports.formatting import REPORTED_ALPHA, as_heading, format_p, with_and
-from bids_connharm.reports.inputs import ResultTables, RunRecord, boolean_column, string_column
+from bids_connharm.reports.inputs import ResultTables, RunRecord, boolean_column, setting, string_column
 from bids_connharm.reports.page import Statement, StatementLevel
 
 COVARIATES_MODEL = "covariates"  # the baseline classifier that sees no connectome
@@ -28,7 +28,7 @@ def prediction_statement(tables: ResultTables, run: RunRecord) -> Iterator[State
         return
     metric = primary_metric(tables)
     scores = tables.rows("diagnosis_metrics", metric=f"{metric}_within_site")
-    if scores.empty and (run.get("settings") or {}).get("model"):
+    if scores.empty and setting(run, "model"):
         recorded = run.get("saved_model_verdict")
         yield Statement(**recorded) if recorded else saved_model_statement(target, {})
         return
@@ -42,7 +42,7 @@ def prediction_statement(tables: ResultTables, run: RunRecord) -> Iterator[State
     no_covariates = (interval == CHANCE_LEVELS[metric]).all(axis="columns").any()
     if no_covariates:
         p = p.drop(COVARIATES_MODEL, errors="ignore")
-    pretrained = (run.get("settings") or {}).get("pretrained")
+    pretrained = setting(run, "pretrained")
 
     confounds = tables.rows("diagnosis_confounds")
     checked, unchecked = _confound_names(confounds, target)

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from functools import cache
 from importlib.resources import files
 
+from pybtex.backends.plaintext import Backend
 from pybtex.database import Entry, parse_string
 from pybtex.richtext import Text
 
@@ -70,4 +71,4 @@ def _authors(entry: Entry) -> str:
 
 def _plain(latex: str) -> str:
     """A field without its LaTeX markup, such as protective braces and the ``--`` of a page range."""
-    return Text.from_latex(latex).render_as("text")
+    return Text.from_latex(latex).render(Backend())  # render_as would search every package for plugins.

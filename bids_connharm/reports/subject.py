@@ -1,7 +1,7 @@
 """One person's report. A run writes thousands, so this module does not import matplotlib or pybtex."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import lru_cache
 
 import numpy as np
@@ -10,7 +10,7 @@ import pandas as pd
 from bids_connharm.core.atlas import Atlas
 from bids_connharm.core.visits import natural_key
 from bids_connharm.io.layout.entities import parse_entities
-from bids_connharm.reports.charts.heatmaps import connectivity_scale, difference_scale, heatmap
+from bids_connharm.reports.charts.heatmaps import COMPACT, connectivity_scale, difference_scale
 from bids_connharm.reports.charts.matrices import MatrixAxis, MatrixPanel, matrix_grid, region_axis
 from bids_connharm.reports.context import StudyContext
 from bids_connharm.reports.formatting import (
@@ -20,7 +20,7 @@ from bids_connharm.reports.formatting import (
     format_value,
     subject_label,
 )
-from bids_connharm.reports.inputs import RunRecord, string_column
+from bids_connharm.reports.inputs import RunRecord
 from bids_connharm.reports.page import (
     BulletList,
     Cell,
@@ -34,12 +34,13 @@ from bids_connharm.reports.page import (
     about_section,
     render_page,
 )
+from bids_connharm.reports.sections.own_prediction import own_prediction_section
 
 _MATRIX_CAPTIONS = {
-    "sc": "Regions are in atlas order; white is no connection and grey is missing. Expect strong connections "
-    "near the diagonal and a block for each hemisphere. A white cross, or a nearly empty matrix, means "
+    "sc": "white is no connection and grey is missing. Expect the strongest connections within each "
+    "hemisphere. A white cross, or a nearly empty matrix, means "
     "that tractography or registration failed.",
-    "fc": "Regions are in atlas order; grey is missing. Expect blocks of regions that work together. "
+    "fc": "grey is missing. Expect blocks of regions that work together. "
     "A matrix that is red throughout suggests motion or a global signal, and a pale cross a region "
     "without signal.",
 }
@@ -62,11 +63,6 @@ _QC_LABELS = {
 _HARMONIZED_CAPTION = " Harmonization should change the overall level and leave the pattern recognizable."
 # The BIDS entities that tell a person's scans apart, with their prefixes in file names.
 _SCAN_PREFIXES = {"session": "ses", "task": "task", "acquisition": "acq", "run": "run"}
-_PREDICTION_SOURCES = {"out_of_fold": "cross-validation", "model": "saved model"}
-_UNKNOWN_CASE_MIX = (
-    "The saved model does not know the case mix of this site, so it cannot tell the scanner's effect from "
-    "that of the people. Calibrate it with --add-sites, on labelled scans from the site such as controls."
-)
 _SEPARATOR = " \N{MIDDLE DOT} "
 
 
@@ -107,7 +103,7 @@ def subject_report(
     """
     connectomes = sorted(connectomes, key=lambda connectome: natural_key(connectome.name))
     sections = [
-        Section("prediction", "Prediction", list(_predictions(predictions, run, context))),
+        own_prediction_section(participant_id, predictions, run, context),
         *(_connectome_section(connectome, context) for connectome in connectomes),
         *(
             Section(name, f"Failed: {name}", [_overlay(jpeg)], "Failed")
@@ -124,8 +120,8 @@ def subject_report(
 
 
 def _statements(connectomes: Sequence[ConnectomeSummary], failures: Mapping[str, str]) -> Iterator[Statement]:
-    for name, reason in failures.items():
-        yield Statement("Failed", "bad", f"{name} could not be used.", reason)
+    for name in sorted(failures, key=natural_key):
+        yield Statement("Failed", "bad", f"{name} could not be used.", failures[name])
     flagged = [connectome for connectome in connectomes if connectome.flags]
     for connectome in flagged:
         reasons = " ".join(connectome.flags)
@@ -135,7 +131,7 @@ def _statements(connectomes: Sequence[ConnectomeSummary], failures: Mapping[str,
     if not connectomes and not failures:
         yield Statement("Scans", "bad", "No connectome was found for this person.")
     elif not flagged and not failures:
-        yield Statement("Scans", "good", "Every scan was read, and none is flagged.")
+        yield Statement("Scans", "good", "No scan failed, and none is flagged.")
 
 
 def _scan_labels(connectome: ConnectomeSummary) -> list[str]:
@@ -170,15 +166,15 @@ def _overlay(jpeg: str) -> Picture:
 def _matrices(connectome: ConnectomeSummary) -> Chart:
     before, after = connectome.assembled, connectome.harmonized
     scale = connectivity_scale(connectome.modality, [before] if after is None else [before, after])
-    panels = [MatrixPanel("As assembled", heatmap(before, scale), scale)]
-    caption = _MATRIX_CAPTIONS[connectome.modality]
+    panels, axis = [MatrixPanel("As assembled", before, scale)], _axis(connectome.atlas.regions)
+    averaged = ", with neighbours averaged" if len(before) > COMPACT.max_pixels else ""
+    caption = f"Regions are {axis.order_name}{averaged}; {_MATRIX_CAPTIONS[connectome.modality]}"
     if after is not None:
         change = after - before
-        change_scale = difference_scale(change)
-        panels.append(MatrixPanel("Harmonized", heatmap(after, scale), scale))
-        panels.append(MatrixPanel("Harmonized minus assembled", heatmap(change, change_scale), change_scale))
+        panels.append(MatrixPanel("Harmonized, on the same scale", after, scale, has_colour_bar=False))
+        panels.append(MatrixPanel("Harmonized minus assembled", change, difference_scale(change)))
         caption += _HARMONIZED_CAPTION
-    return Chart("", matrix_grid(panels, 3, _axis(connectome.atlas.regions)), caption)
+    return Chart("", matrix_grid(panels, 3, axis, COMPACT), caption)
 
 
 @lru_cache(maxsize=4)
@@ -216,63 +212,6 @@ def _properties(connectome: ConnectomeSummary, shown: Collection[str]) -> Defini
         "Measure": connectome.measure,
         **{_qc_label(name): value for name, value in connectome.qc.items() if name not in shown},
     }
+    if shown and "mean_fd" not in shown:
+        entries.setdefault(_qc_label("mean_fd"), "not given")
     return DefinitionList({name: value for name, value in entries.items() if pd.notna(value) and value != ""})
-
-
-def _predictions(
-    predictions: pd.DataFrame | None, run: RunRecord, context: StudyContext | None
-) -> Iterator[Statement | Table]:
-    """Where no class is asserted there are no probabilities either, since they would suggest one."""
-    if predictions is None or predictions.empty:
-        return
-    asserted = string_column(predictions, "predicted") != ""
-    if not asserted.all():
-        has_probabilities = predictions[~asserted].filter(like="probability_").notna().any(axis=None)
-        reason = _UNKNOWN_CASE_MIX
-        if not has_probabilities:
-            reason = f"The scan may lack the connectome that the model reads. If not: {reason}"
-        headline = f"Nothing is predicted for {format_count((~asserted).sum(), 'scan')}."
-        yield Statement("Prediction", "caution", headline, reason)
-    if not asserted.any():
-        return
-    saved = run.get("saved_model_verdict")
-    cross_validated = context.verdict if context else None
-    # A saved model that is applied in its own output folder is the one that was cross-validated.
-    verdicts = {"out_of_fold": cross_validated, "model": Statement(**saved) if saved else cross_validated}
-    predictions = predictions[asserted]
-    for source, rows in predictions.groupby(string_column(predictions, "source"), sort=False):
-        verdict = verdicts.get(str(source))
-        if verdict and verdict.level == "bad":
-            yield replace(verdict, headline=f"{verdict.headline} So no prediction is shown for this person.")
-            continue
-        if verdict:
-            yield verdict
-        yield _prediction_table(rows, run.get("target"))
-
-
-def _prediction_table(predictions: pd.DataFrame, target: str | None) -> Table:
-    order = string_column(predictions, "session_id").map(natural_key).sort_values(kind="stable").index
-    frame = predictions.loc[order].dropna(axis="columns", how="all").replace({"source": _PREDICTION_SOURCES})
-    caption = (
-        "A prediction is not a clinical diagnosis. Cross-validation predicts a person with models that never "
-        "saw them; a saved model is optimistic for the people it was trained on."
-    )
-    probabilities = frame.filter(like="probability_").astype(float)
-    if probabilities.shape[1]:
-        is_likeliest = probabilities.idxmax(axis="columns") == "probability_" + frame["predicted"].astype(str)
-        frame["predicted"] = [
-            Cell(label, note="" if likeliest else "the likeliest, if classes were equally common")
-            for label, likeliest in zip(frame["predicted"], is_likeliest, strict=True)
-        ]
-        caption += (
-            " The probabilities reflect how common each class was in the study; the prediction does not."
-        )
-    return Table("", frame.rename(columns=lambda column: _prediction_heading(column, target)), caption)
-
-
-def _prediction_heading(column: str, target: str | None) -> str:
-    if column.startswith("probability_"):
-        return f"Probability of {column.removeprefix('probability_')}"
-    if column == "predicted" and target:
-        return f"Predicted {target}"
-    return "Session" if column == "session_id" else as_heading(column)

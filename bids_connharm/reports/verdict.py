@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping
 import pandas as pd
 
 from bids_connharm.core.errors import listing
-from bids_connharm.evaluation.harmonization.scores import method_label
+from bids_connharm.core.visits import natural_key
+from bids_connharm.evaluation.harmonization.scores import UNHARMONIZED, method_label
 from bids_connharm.harmonization import DEFAULTS
 from bids_connharm.io.exclusions import EXCLUDED
 from bids_connharm.reports.findings import term_tests
@@ -50,8 +51,11 @@ def verdict(tables: Mapping[str, pd.DataFrame], run: RunRecord) -> list[Statemen
     bids_connharm.reports.group.group_report : The report that these statements open.
     """
     results = ResultTables(tables)
+    unfinished = list(_unfinished_run(run))
+    if unfinished and results.rows("scans").empty:  # Nothing is known of the steps that it did take.
+        return [*unfinished, *_critical_findings(run), *_warnings(run)]
     return [
-        *_unfinished_run(run),
+        *unfinished,
         *_critical_findings(run),
         *_harmonization(results, run),
         *_protected_target(run),
@@ -102,8 +106,21 @@ def _harmonization(tables: ResultTables, run: RunRecord) -> Iterator[Statement]:
             yield Statement(topic, "caution", headline, section_id=modality)
         else:
             level, headline = _OUTCOMES[rows["outcome"].iloc[0]]
-            yield Statement(topic, level, headline, rows["text"].iloc[0], modality)
+            detail = " ".join([rows["text"].iloc[0], *_furthest_before(tables, modality)])
+            yield Statement(topic, level, headline, detail, modality)
             yield from _comparison(tables, modality, harmonizers[modality])
+
+
+def _furthest_before(tables: ResultTables, modality: str) -> Iterator[str]:
+    """The table's own text names the furthest site afterwards. Of two sites, each is as far as the other."""
+    distances = tables.rows("site_distances", modality=modality, method=UNHARMONIZED)
+    if len(distances) > 2 and distances["value"].max() > 0:
+        site = distances.loc[distances["value"].idxmax()]
+        doubt = "" if site["low"] > 0 else ", though that may be chance"
+        yield (
+            f"Before harmonization, site {site['site']} lay furthest from the others{doubt}: "
+            f"{site['value']:.2f} standard deviations."
+        )
 
 
 def _comparison(tables: ResultTables, modality: str, main_method: str) -> Iterator[Statement]:
@@ -171,7 +188,7 @@ def _scans(tables: ResultTables) -> Iterator[Statement]:
         return
 
     def people(chosen: pd.Series) -> str:
-        return listing(scans["participant_id"][chosen].unique(), MAX_PEOPLE_NAMED)
+        return listing(sorted(scans["participant_id"][chosen].unique(), key=natural_key), MAX_PEOPLE_NAMED)
 
     excluded = string_column(scans, "reason") == EXCLUDED
     if excluded.any():

@@ -87,6 +87,7 @@ def test_protected_files_are_marked_and_a_copied_person_counts_once(study, run, 
     assert {"diagnosis" in sidecar["UnfitForPredicting"] for sidecar in harmonized_sidecars(out)} == {True}
     assert list(table(out / "group/scans.tsv").same_person_as.dropna()) == ["sub-001"]
     assert "of 29 people" in (out / "logs/CITATION.md").read_text()
+    assert "one person has two labels" in (out / "sub-002.html").read_text()
 
 
 def test_the_users_own_links_and_covariates_count_without_a_harmonizer(study, run, tmp_path):

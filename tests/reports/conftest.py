@@ -1,7 +1,10 @@
 """A simulated study's tables, made by the real analysis and read back from disk as the report gets them."""
 
+import shutil
+
 import pandas as pd
 import pytest
+from playwright.sync_api import sync_playwright
 
 from bids_connharm.core.design import check_design
 from bids_connharm.diagnosis import make_classifier
@@ -12,7 +15,7 @@ from bids_connharm.graph.tables import graph_tables
 from bids_connharm.harmonization import make_harmonizer
 from bids_connharm.io.derivatives.encoding import read_output_table, text_columns, write_output_table
 from bids_connharm.qc import parcel_coverage, scan_qc
-from bids_connharm.reports.group import group_report
+from bids_connharm.reports.group import group_report_and_figures
 from bids_connharm.simulation.study import simulate_study
 
 HOSTILE_SITES = ["<script>alert(1)</script>", "$\\x{$ & 007", "_Zürich 東京"]
@@ -87,5 +90,24 @@ def study(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def report(study):
-    return group_report(*study)
+def report_and_figures(study):
+    return group_report_and_figures(*study)
+
+
+@pytest.fixture(scope="session")
+def report(report_and_figures):
+    return report_and_figures[0]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    chromium = shutil.which("chromium") or pytest.skip("no chromium on PATH")
+    with sync_playwright() as playwright:
+        options = ["--disable-gpu", "--disable-quic", "--disable-background-networking"]
+        yield playwright.chromium.launch(executable_path=chromium, args=options)
+
+
+@pytest.fixture
+def page(browser):
+    with browser.new_context(offline=True) as context:
+        yield context.new_page()

@@ -1,17 +1,17 @@
 """The reports, opened in headless Chromium."""
 
 import shutil
+from io import BytesIO
 
 import numpy as np
 import pandas as pd
 import pytest
-from playwright.sync_api import sync_playwright
+from PIL import Image, ImageColor
 
 from bids_connharm.core.atlas import Atlas
+from bids_connharm.reports.charts.heatmaps import DIVERGING
 from bids_connharm.reports.subject import ConnectomeSummary, subject_report
 
-CHROMIUM = shutil.which("chromium")
-pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="no chromium on PATH")
 PAGES = ["group.html", "sub-001.html"]
 IMAGE_WIDTHS = """Promise.all([...document.querySelectorAll('image')].map(async element => {
     const image = Object.assign(new Image(), {src: element.href.baseVal});
@@ -42,19 +42,6 @@ def folder(study, report, hostile_sites, tmp_path_factory):
         html = subject_report(person, [connectome], predictions, {text: text}, {"command": text})
         (folder / f"{person}.html").write_text(html, encoding="utf-8")
     return folder
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        options = ["--disable-gpu", "--disable-quic", "--disable-background-networking"]
-        yield playwright.chromium.launch(executable_path=CHROMIUM, args=options)
-
-
-@pytest.fixture
-def page(browser):
-    with browser.new_context(offline=True) as context:
-        yield context.new_page()
 
 
 @pytest.mark.parametrize("name", PAGES)
@@ -121,3 +108,16 @@ def test_printing_shows_the_folded_tables_and_the_references(page, folder):
     page.emulate_media(media="print")
 
     assert all(element.evaluate("element => element.checkVisibility()") for element in folded.all())
+
+
+def test_a_matrix_is_drawn_whole_and_sorted_although_half_of_it_is_stored(page):
+    matrix = np.array([[1, -1, 0], [-1, 1, np.nan], [0, np.nan, 1]])
+    scan = ConnectomeSummary("sub-01", "fc", "pearson", Atlas("test", ("lh_a", "rh_a", "lh_b")), matrix)
+    page.set_content(subject_report("01", [scan], None, {}, {}))
+    drawn = Image.open(BytesIO(page.locator("image[id]").screenshot())).convert("RGB")
+    blue, pale, red, grey = map(ImageColor.getrgb, [*DIVERGING[::2], "#8c8c8c"])
+
+    assert np.array_equal(
+        drawn.resize((3, 3), Image.Resampling.NEAREST),
+        [[red, pale, blue], [pale, red, grey], [blue, grey, red]],
+    )

@@ -11,10 +11,11 @@ from bids_connharm import Model, infer, make_harmonizer
 from bids_connharm.io.derivatives.encoding import read_output_table, text_columns, write_output_table
 from bids_connharm.io.derivatives.export import region_table
 from bids_connharm.reports.charts.canvas import chart_style
-from bids_connharm.reports.findings import describe_tests, term_tests
+from bids_connharm.reports.findings import term_tests
 from bids_connharm.reports.inputs import ResultTables
 from bids_connharm.reports.page import Chart, render_page
 from bids_connharm.reports.sections.findings import findings_section
+from bids_connharm.reports.steps import describe_tests
 from bids_connharm.workflows.steps.group_tests import group_test_tables
 from tests.inference._studies import fc_cohort, noise, people
 
@@ -49,6 +50,9 @@ def test_the_answers_give_direction_doubt_and_absence(tables):
         == "Functional connectivity is lower in autism than in control for 5 of 28 connections."
     )
     assert found.level == "neutral"
+    assert re.search(
+        r"The strongest joins lh_\S+0 and \S+, and is lower in autism than in control", found.detail
+    )
     assert (carried.level, "rises with age" in carried.headline) == ("caution", True)
     assert "Without site A, the largest component (5 edges) is no longer significant" in carried.detail
     assert "The sites disagree" in carried.detail
@@ -56,7 +60,7 @@ def test_the_answers_give_direction_doubt_and_absence(tables):
     assert groups.headline == "No connection was found to depend on group."
     assert (untested.headline, "does not vary" in untested.detail) == ("constant could not be tested.", True)
     methods = " ".join(describe_tests(tables))
-    assert "150 people by a linear model that allowed for site, age." in methods
+    assert "150 people by a linear model, allowing for site and age." in methods
     assert "199 permutations" in methods
     assert "constant" not in methods
 
@@ -78,7 +82,9 @@ def test_figures_hold_their_legends_and_a_null_result_draws_no_connection(tables
     with chart_style():
         section = findings_section(tables)
     charts = {element.title: element for element in section.elements if isinstance(element, Chart)}
-    assert {"By network: sex and FC", "By site: sex and FC"} == {title for title in charts if "sex" in title}
+    assert {"By hemisphere: sex and FC", "By site: sex and FC"} == {
+        title for title in charts if "sex" in title
+    }
     for title in ("Connections", "In the brain"):
         text = "".join(ElementTree.fromstring(charts[f"{title}: diagnosis and FC"].svg).itertext())
         assert "Lower in autism than in control" in text

@@ -9,16 +9,48 @@ import pytest
 from bids_connharm.core.messages import Finding
 from bids_connharm.reports.charts.brain import fits_template
 from bids_connharm.reports.charts.canvas import PALE_GREY, chart_style, colour_legend, colours_by_frequency
+from bids_connharm.reports.charts.coupling import region_profile_plot
 from bids_connharm.reports.charts.rows import MAX_POINTS, strip_plot
-from bids_connharm.reports.group import group_report, group_report_and_figures
+from bids_connharm.reports.group import group_report
 from bids_connharm.reports.inputs import ResultTables
+from bids_connharm.reports.sections.connectivity import connectivity_section
 from bids_connharm.reports.sections.scores import harmonization_scores
 from bids_connharm.reports.sections.study import design_section
+from bids_connharm.reports.verdict import verdict
 from bids_connharm.simulation.study import simulate_study
 
 
 def titles(html):
     return set(re.findall(r"<h[23]>(.*?)</h[23]>", html))
+
+
+def test_the_site_that_lay_furthest_before_harmonization_is_named(study):
+    before = study[0]["site_distances"].query("modality == 'sc' and method == 'none'")
+    site, distance = before.nlargest(1, "value")[["site", "value"]].iloc[0]
+    [detail] = [each.detail for each in verdict(*study) if each.topic == "SC harmonization"]
+
+    assert f"site {site} lay furthest from the others: {distance:.2f} standard deviations." in detail
+
+
+def test_figures_that_draw_a_sample_say_so(study):
+    tables, _ = study
+    scans = tables["scans"].sample(4001, replace=True, random_state=0).assign(participant_id=range(4001))
+    latent = scans.assign(latent_1=0.0, latent_2=0.0, modality="sc")
+    summary = tables["site_summary"].assign(n_scans=500)
+    shown = ResultTables({"embeddings": latent, "embedding": tables["embedding"], "site_summary": summary})
+    with chart_style():
+        section = connectivity_section(shown, "sc", colours_by_frequency(scans["site"]))
+    *_, embedding, latent_space = section.elements
+
+    assert f"a sample of {len(tables['scans'])} of the 1,500 scans" in embedding.caption
+    assert "A sample of 1,334 of the 4,001 scans" in latent_space.caption
+
+
+def test_the_verdict_on_the_model_opens_its_scores_and_its_explanation(study, report):
+    [headline] = [each.headline for each in verdict(*study) if each.topic == "Diagnosis"]
+
+    for section in ("diagnosis", "explanation"):
+        assert re.search(f'<section id="{section}">.*?<strong>(.*?)</strong>', report, re.S)[1] == headline
 
 
 def test_a_full_study_gets_every_figure(report):
@@ -34,6 +66,7 @@ def test_a_full_study_gets_every_figure(report):
         "Which confounds were checked",
         "Distributions by site",
         "The mean connectome and the site effect",
+        "Where the sites differ",
         "How sites differ",
         "Graph metrics",
         "Laplacian spectrum",
@@ -172,6 +205,19 @@ def test_a_crowded_strip_plot_keeps_flagged_and_extreme_scans():
     assert np.corrcoef(list(x), list(x.values()))[0, 1] > 0.9999
 
 
+@pytest.mark.parametrize(("n_regions", "row"), [(120, "region 119"), (121, "network 6")])
+def test_the_coupling_plot_names_its_regions_or_else_their_networks(n_regions, row):
+    table = pd.DataFrame(
+        [("control", f"region {k}", f"network {k % 7}", k / 200) for k in range(n_regions)],
+        columns=["class", "region", "group", "value"],
+    )
+    with chart_style():
+        svg = region_profile_plot(table, {"control": PALE_GREY}, "Coupling")
+
+    assert f">{row}</text>" in svg
+    assert ("region 0" in svg) == (n_regions == 120)
+
+
 def test_no_two_named_sites_share_a_colour():
     colours = colours_by_frequency(pd.Series([f"site {k:02}" for k in range(20) for _ in range(k + 1)]))
     legend = colour_legend(colours)
@@ -187,11 +233,11 @@ def test_voxel_indices_are_not_drawn_on_the_template():
     assert not fits_template(centres + 128)
 
 
-def test_every_figure_is_a_whole_svg_file_with_its_legend(study, hostile_sites):
-    html, figures = group_report_and_figures(*study)
+def test_every_figure_is_a_whole_svg_file_with_its_legend(report_and_figures, hostile_sites):
+    html, figures = report_and_figures
     texts = {name: " ".join(ElementTree.fromstring(svg).itertext()) for name, svg in figures.items()}
 
     assert len(figures) == html.count("<svg")
-    assert all(svg in html for svg in figures.values())
+    assert all(svg.partition('fill="#fff"/>')[2] in html for svg in figures.values())
     [spectrum] = [text for name, text in texts.items() if name.endswith("laplacian-spectrum.svg")]
     assert all(site in spectrum for site in hostile_sites)

@@ -2,19 +2,19 @@ import re
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from pybtex.database import parse_string
 
 import bids_connharm
 from bids_connharm import make_harmonizer, simulate_study
 from bids_connharm.reports.methods import (
-    PIPELINE_REFERENCES,
     bibliography,
-    describe_steps,
     methods_section,
     methods_text,
 )
 from bids_connharm.reports.references import bibtex_entries, cited_keys, format_reference
+from bids_connharm.reports.steps import PIPELINE_REFERENCES, describe_steps
 
 RUN = {"version": "1.2", "methods": ["ComBat [@johnson2007; @fortin2017] and graphs [@rubinov2010]."]}
 
@@ -99,6 +99,29 @@ def test_folds_are_said_to_harmonize_only_if_they_did(study):
     for harmonizers in (run["harmonizers"], {}):
         text = describe_steps(tables, run | {"harmonizers": harmonizers}, {"sc": "", "fc": ""})[-1]
         assert ("harmonization, tuning" in text) == bool(harmonizers)
+
+
+def test_methods_say_what_was_left_alone_and_what_a_saved_model_did(study):
+    tables, run = study
+    run = run | {"harmonizers": {"fc": "combat"}, "reference_site": None, "settings": {"model": "saved"}}
+    text = " ".join(describe_steps({"scans": tables["scans"]}, run, {"fc": "One.", "classifier": "Two."}))
+
+    assert "A saved model was extended" in text
+    assert "SC was not harmonized. FC was harmonized" in text
+    assert "predicted diagnosis. Two. Its predictions were not validated on these scans." in text
+
+
+def test_one_site_has_no_step_between_sites(study):
+    tables, run = study
+    tables = {name: tables[name] for name in ("scans", "diagnosis_metrics", "diagnosis_tests")}
+    model = {"modality": "fc", "term": "age", "kind": "score", "stage": "before", "adjusted_for": "site, sex"}
+    counts = dict.fromkeys(["n_scans", "n_people", "n_families", "n_permutations", "nbs_threshold"], 9)
+    tables["test_models"] = pd.DataFrame([model | counts | {"n_sites": 1}])
+    *_, tests, prediction = describe_steps(tables, run | {"harmonizers": {}, "cv": "3"}, {})
+
+    assert "linear model, allowing for sex." in tests
+    assert "balanced over classes." in prediction
+    assert "site" not in tests + prediction
 
 
 @pytest.mark.parametrize("indefinite", [False, True])

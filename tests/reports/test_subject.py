@@ -63,7 +63,7 @@ def test_report_shows_before_after_and_the_change_with_the_prediction():
         "01", [summary(matrix, harmonized=matrix)], predictions, {}, {"target": "diagnosis"}
     )
 
-    assert len(re.findall("data:image/png", html)) == 6  # with their colour bars
+    assert len(re.findall("data:image/png", html)) == 5  # with two colour bars
     for expected in ("sub-01", "Probability of AD", "0.731", "not a clinical diagnosis", "none is flagged"):
         assert expected in html
 
@@ -158,3 +158,25 @@ def test_subject_reports_import_neither_matplotlib_nor_pybtex():
 )
 def test_numbers_keep_three_digits_and_text_stays_as_it_is(value, text):
     assert format_value(value) == text
+
+
+def test_a_page_of_110_regions_is_small():
+    rng = np.random.default_rng(0)
+    before, after = (np.corrcoef(rng.normal(size=(110, 25)) + rng.normal(size=25) / 2) for _ in range(2))
+
+    assert (
+        len(subject_report("01", [summary(before, "fc", harmonized=after)], None, {}, {}).encode()) < 22_000
+    )
+
+
+def test_a_prediction_stands_beside_what_the_study_records_for_that_scan(study):
+    tables, run = study
+    scans = tables["scans"].head(2).assign(participant_id="sub-01", session_id=["ses-10", "ses-2"])
+    context = StudyContext({"scans": scans.assign(diagnosis=["dementia", "healthy"])}, run)
+    predictions = scans.filter(["session_id", "task", "run"]).assign(source="out_of_fold", predicted="x")
+    html = subject_report("sub-01", [], predictions, {}, run, context)
+
+    assert re.findall(r"<td>(ses-\d+)</td>.*<td>(\w+)</td></tr>", html) == [
+        ("ses-2", "healthy"),
+        ("ses-10", "dementia"),
+    ]

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 import numpy as np
+import pandas as pd
 from markupsafe import Markup
 from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap
@@ -39,15 +40,16 @@ def brain_views(
         if outlined:
             from nilearn.plotting.glass_brain import plot_brain_schematics  # slow to import
 
-            plot_brain_schematics(axes, direction, alpha=0.25)
+            plot_brain_schematics(axes, direction, alpha=0.25, clip_on=False)
             axes.set(xlim=_MNI_BOX[:, plane[0]], ylim=_MNI_BOX[:, plane[1]])
         title = view if outlined else "\N{EN DASH}".join("xyz"[i] for i in plane)
         figure.text(width * (k + 0.5) - 0.005, 0.94, title, ha="center", color=INK)
         yield axes, plane
 
 
-def glass_brain_plot(centres: np.ndarray, values: np.ndarray, label: str) -> Markup:
-    """A value at each of the ``centres``, which have the shape (n_regions, 3)."""
+def glass_brain_plot(regions: pd.DataFrame, shown: pd.Series, label: str) -> Markup:
+    """A value at the centre of each region, from a table with the columns x, y and z."""
+    centres, values = regions[["x", "y", "z"]].to_numpy(float), shown.to_numpy(float)
     figure, order = Figure(figsize=(PAGE_WIDTH, 3.1)), np.argsort(values)
     scaled = (values[order] - values.min()) / (np.ptp(values) or 1)
     sizes = (12 + 130 * scaled**2) * min(1, (100 / len(values)) ** 0.5)

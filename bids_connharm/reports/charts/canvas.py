@@ -18,6 +18,7 @@ from matplotlib.font_manager import FontProperties
 from matplotlib.textpath import text_to_path
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
+from bids_connharm.core.visits import natural_key
 from bids_connharm.reports.charts.svg import PALETTE
 from bids_connharm.reports.formatting import shortened
 
@@ -25,6 +26,7 @@ BLUE, ORANGE, VERMILION, INK = PALETTE[0], PALETTE[1], PALETTE[5], PALETTE[6]
 GREY, PALE_GREY = "#8b96a0", "#c9cfd5"
 STAGE_COLOURS = {"before": ORANGE, "after": BLUE}
 PAGE_WIDTH = 10.3  # of a chart that spans the report
+TALL_PANEL = 8  # Its axis is out of sight of its top rows, so it gets a grid.
 POINTS_PER_INCH = 72
 _RC_PARAMS = {
     "text.parse_math": False,  # a site called $x$ is not a formula
@@ -60,13 +62,14 @@ def panel_grid(
     left: float = 0.7,
     gap: float = 0.8,
     below: float = 0.5,
+    right: float = 0.25,
 ) -> tuple[Figure, list[Axes]]:
     """A figure with a panel of this ``height`` for each title, spread evenly over as few rows as possible.
 
-    ``left`` is the figure's margin, ``gap`` the space between panels and ``below`` that under each. Fixed
-    margins take half the time of matplotlib's automatic layout.
+    ``left`` and ``right`` are the figure's margins, ``gap`` the space between panels and ``below`` that under
+    each. Fixed margins take half the time of matplotlib's automatic layout.
     """
-    max_columns, right, above = 4, 0.25, 0.32
+    max_columns, above = 4, 0.32
     n_rows = ceil(len(titles) / max_columns)
     n_columns = ceil(len(titles) / n_rows)
     row_height = height + below + above
@@ -104,6 +107,9 @@ def labelled_row_panels(
         titles, height, width=min(width, left + panel_width * len(titles)), left=left, gap=0.4, below=below
     )
     for axes in panels:
+        if height > TALL_PANEL:
+            axes.grid(axis="x", color="#edf0f3")
+            axes.set_axisbelow(True)
         axes.set_ylim(len(labels) - 0.5, -0.5)
         axes.spines["left"].set_visible(False)
         axes.set_yticks([])
@@ -130,8 +136,8 @@ def to_svg(figure: Figure, overlay: str = "") -> Markup:
     figure.savefig(file, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
     svg = "<svg" + file.getvalue().partition("<svg")[2]
     svg = re.sub(r'<g id="[^"]*"', "<g", svg)  # the same ids would recur in every chart of the page
-    # Cut coordinates to two decimals, which halves the size of the file.
-    svg = re.sub(r'<path d="[^"]*"', lambda path: re.sub(r"(?<=\.\d\d)\d+|\n", "", path[0]), svg)
+    # Cut coordinates to a tenth of a point, which halves the size of the file.
+    svg = re.sub(r'<path d="[^"]*"', lambda path: re.sub(r"(?<=\.\d)\d+|\n", "", path[0]), svg)
     return Markup(svg.replace("</svg>", overlay + "</svg>"))
 
 
@@ -141,9 +147,11 @@ def colours_in_order(labels: Sequence[str], palette: Sequence[str] = PALETTE) ->
 
 
 def colours_by_frequency(labels: pd.Series) -> dict[str, str]:
-    """The palette's colours for the most frequent labels, in alphabetical order, and pale grey for others."""
+    """The palette's colours for the most frequent labels, in natural order, and pale grey for others."""
     by_frequency = labels.value_counts().sort_index().sort_values(ascending=False, kind="stable").index
-    return colours_in_order([*sorted(by_frequency[: len(PALETTE)]), *by_frequency[len(PALETTE) :]])
+    return colours_in_order(
+        [*sorted(by_frequency[: len(PALETTE)], key=natural_key), *by_frequency[len(PALETTE) :]]
+    )
 
 
 def colour_legend(colours: dict[str, str]) -> dict[str, str]:

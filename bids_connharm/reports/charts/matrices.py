@@ -2,18 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cache
 
 import numpy as np
+import pandas as pd
+import xxhash
 from markupsafe import Markup
 from PIL import Image, ImageColor
 
-from bids_connharm.reports.charts.heatmaps import ColourScale, data_uri, heatmap
+from bids_connharm.reports.charts.heatmaps import FULL, ColourScale, Detail, data_uri, heatmap
 from bids_connharm.reports.charts.svg import (
     CHARACTER_WIDTH,
     LINE_HEIGHT,
     PALETTE,
     Drawing,
     in_rows,
+    lettered,
     text,
     with_legend,
 )
@@ -26,71 +30,101 @@ NETWORK_COLOURS = (  # enough for seventeen networks and the subcortex
     *("#8e44ad", "#a0522d", "#9be3c8", "#f5c6e0", "#ffd9a0"),
     *("#2f6b1f", "#b5b8ff", "#b2182b", "#7fffff", "#c8e66b"),
 )
-_IMAGE = Markup(
-    '<image x="{:g}" y="{:g}" width="{:g}" height="{:g}" preserveAspectRatio="none" '
-    'style="image-rendering:pixelated" href="{}"/>'
+_IMAGE = Markup('<image y="{:g}" width="{:g}" height="{:g}" preserveAspectRatio="none" href="{}"/>')
+_MIRRORED_IMAGE = Markup(
+    '<g transform="translate(0 {y:g})"><image id="{id}" width="{side:g}" height="{side:g}" href="{image}"/>'
+    '<use href="#{id}" transform="matrix(0 1 1 0 0 0)"/></g>'
 )
 
 
 @dataclass(frozen=True)
 class MatrixPanel:
-    """The heatmap of one matrix, as a data URI. It gets a colour bar if ``scale`` is given."""
+    """A symmetric matrix and its colours."""
 
     label: str
-    image: str
-    scale: ColourScale | None = None
+    matrix: np.ndarray
+    scale: ColourScale
+    has_colour_bar: bool = True
 
 
 @dataclass(frozen=True)
 class MatrixAxis:
-    """What the columns of a matrix are: a strip of colours for each grouping, and labels for its two ends."""
+    """The order in which a matrix's regions are drawn, and a strip of colours for each grouping of them."""
 
+    order: np.ndarray | None = None
+    order_name: str = "in atlas order"
     strips: Sequence[str] = ()
     legend: dict[str, str] = field(default_factory=dict)
-    ends: tuple[str, str] | None = None
 
 
-def region_axis(hemispheres: Sequence[object], networks: Sequence[object]) -> MatrixAxis:
-    """Strips for those of the regions' hemispheres and networks that are known."""
+def region_axis(hemispheres: Sequence[object], networks: Sequence[object], sort: bool = True) -> MatrixAxis:
+    """An axis for those of the regions' hemispheres and networks that are known."""
     names = dict.fromkeys(network for network in networks if isinstance(network, str) and network)
     network_colours = {name: (name, colour) for name, colour in zip(names, NETWORK_COLOURS, strict=False)}
-    strips, legend = [], dict[str, str]()
-    for groups, key in ((hemispheres, HEMISPHERE_COLOURS), (networks, network_colours)):
-        entries = [key.get(str(group)) for group in groups]
-        if any(entries):
-            legend |= dict(filter(None, entries))
-            pixels = [ImageColor.getrgb(entry[1] if entry else "white") for entry in entries]
-            strips.append(data_uri(Image.fromarray(np.array([pixels], np.uint8))))
-    return MatrixAxis(strips, legend)
+    groupings = {"hemisphere": (hemispheres, HEMISPHERE_COLOURS), "network": (networks, network_colours)}
+    codes, strips, legend = {}, [], dict[str, str]()
+    for grouping, (groups, key) in groupings.items():
+        positions = pd.Index(list(key)).get_indexer(list(map(str, groups)))
+        if (positions >= 0).any():
+            codes[grouping] = np.where(positions < 0, len(key), positions)  # Unknown groups go last.
+            strips.append(([*(colour for _, colour in key.values()), "white"], codes[grouping]))
+            legend |= dict(entry for k, entry in enumerate(key.values()) if k in positions)
+    if not (sort and codes):
+        return MatrixAxis(strips=[_strip(*strip) for strip in strips], legend=legend)
+    order = np.lexsort(list(codes.values())[::-1])
+    images = [_strip(colours, groups[order]) for colours, groups in strips]
+    return MatrixAxis(order, f"sorted by {' and '.join(codes)}", images, legend)
 
 
-def matrix_grid(panels: Sequence[MatrixPanel], columns: int, axis: MatrixAxis) -> Markup:
-    side = (WIDTH - GAP * (columns - 1)) / columns
-    grid = in_rows([_panel(panel, side, axis) for panel in panels], WIDTH, GAP)
-    return with_legend(grid._replace(width=WIDTH), axis.legend).svg
+def _strip(colours: Sequence[str], groups: np.ndarray) -> str:
+    pixels = np.array([ImageColor.getrgb(colour) for colour in colours], np.uint8)[groups]
+    return data_uri(Image.fromarray(pixels[None]))
 
 
-def _panel(panel: MatrixPanel, side: float, axis: MatrixAxis) -> Drawing:
+def matrix_grid(
+    panels: Sequence[MatrixPanel], columns: int, axis: MatrixAxis, detail: Detail = FULL
+) -> Markup:
+    """A matrix of which only the upper half is stored is drawn twice, once mirrored."""
+    side = (WIDTH - GAP * (columns - 1)) // columns
+    grid = lettered(in_rows([_panel(panel, side, axis, detail) for panel in panels], WIDTH, GAP), "matrices")
+    content = Markup('<g style="image-rendering:pixelated">{}</g>').format(grid.content)
+    return with_legend(Drawing(content, WIDTH, grid.height), axis.legend).svg
+
+
+def _panel(panel: MatrixPanel, side: float, axis: MatrixAxis, detail: Detail) -> Drawing:
     label = shortened(panel.label, int(side / CHARACTER_WIDTH))
-    parts = [Markup("<g><title>{}</title>{}</g>").format(panel.label, text(label, 0, LINE_HEIGHT))]
+    parts = [text(label, 0, LINE_HEIGHT)]
+    if label != panel.label:
+        parts = [Markup("<g><title>{}</title>{}</g>").format(panel.label, *parts)]
     y: float = LINE_HEIGHT + 4
-    if axis.ends:
-        parts += [text(axis.ends[0], 0, y + 9), text(axis.ends[1], side, y + 9, "end")]
-        y += LINE_HEIGHT
     for strip in axis.strips:
-        parts.append(_IMAGE.format(0, y, side, STRIP_HEIGHT, strip))
+        parts.append(_IMAGE.format(y, side, STRIP_HEIGHT, strip))
         y += STRIP_HEIGHT + 1
-    frame = Markup('<rect y="{0:g}" width="{1:g}" height="{1:g}" fill="none" stroke="#dfe4e9"/>')
-    parts += [_IMAGE.format(0, y, side, side, panel.image), frame.format(y, side)]
+    matrix = panel.matrix if axis.order is None else panel.matrix[np.ix_(axis.order, axis.order)]
+    image = heatmap(matrix, panel.scale, detail)
+    if detail.upper_half:
+        name = "m" + xxhash.xxh32_hexdigest(image.encode())
+        parts.append(_MIRRORED_IMAGE.format(y=y, id=name, side=side, image=image))
+    else:
+        parts.append(_IMAGE.format(y, side, side, image))
+    parts.append(
+        Markup('<rect y="{0:g}" width="{1:g}" height="{1:g}" fill="none" stroke="#dfe4e9"/>').format(y, side)
+    )
     y += side + 4
-    if panel.scale:
+    if panel.has_colour_bar:
         scale, baseline = panel.scale, y + BAR_HEIGHT + 10
-        ramp = heatmap(np.linspace(0, 1, 64)[None], ColourScale(scale.colours, 0, 1, ""))
         parts += [
-            _IMAGE.format(0, y, side, BAR_HEIGHT, ramp),
+            _IMAGE.format(y, side, BAR_HEIGHT, _colour_bar(scale.colours, detail.n_shades)),
             text(format_value(scale.low), 0, baseline),
             text(scale.label, side / 2, baseline, "middle"),
             text(format_value(scale.high), side, baseline, "end"),
         ]
         y = baseline + 4
     return Drawing(Markup().join(parts), side, y)
+
+
+@cache
+def _colour_bar(colours: tuple[str, ...], n_shades: int) -> str:
+    return heatmap(
+        np.linspace(0, 1, n_shades)[None], ColourScale(colours, 0, 1, ""), Detail(n_shades, n_shades)
+    )

@@ -19,11 +19,9 @@ from bids_connharm.reports.charts.canvas import (
     set_log_scale,
     to_svg,
 )
-from bids_connharm.reports.formatting import shortened
 
 Colours = Mapping[str, str]  # by site, class or method
 MAX_SD_BANDS = 5  # With more sites, their bands of one SD would hide the lines.
-MAX_NAMED_REGIONS = 120  # along an axis
 MAX_MARKERS = 2000  # in one scatter plot
 
 
@@ -64,15 +62,18 @@ def embedding_plot(tables: Mapping[str, pd.DataFrame], colours: Colours) -> Mark
 
 def radar_plot(scaled: pd.DataFrame, colours: Colours, bounds: set[str]) -> Markup:
     """A spoke for each row of ``scaled`` (0 to 1) and a line for each column; ``bounds`` are dashed."""
-    figure = Figure(figsize=(4.8, 4.2))
+    figure = Figure(figsize=(7.4, 4.2))
     axes = figure.add_axes(
-        (0.1, 0.09, 0.8, 0.82), projection="polar", theta_offset=np.pi / 2, theta_direction=-1
+        (0.25, 0.09, 0.5, 0.82), projection="polar", theta_offset=np.pi / 2, theta_direction=-1
     )
     angles = np.linspace(0, 2 * np.pi, len(scaled) + 1)
     for method, values in scaled.items():
         style = "--" if method in bounds else "o-"
         axes.plot(angles, [*values, values.iloc[0]], style, color=colours[method], ms=3, lw=1.4)
     axes.set_xticks(angles[:-1], list(scaled.index))
+    for label, across in zip(axes.get_xticklabels(), np.sin(angles), strict=False):
+        label.set_horizontalalignment("center" if abs(across) < 0.1 else "left" if across > 0 else "right")
+    axes.tick_params(pad=-2)
     axes.set_yticks([0, 0.5, 1], [])
     axes.set_ylim(-0.25, 1.05)
     axes.grid(color="#e3e7eb")
@@ -128,25 +129,18 @@ def frequency_attention_plot(table: pd.DataFrame, label: str) -> Markup:
     axes.fill_between(table["frequency"], *band, color=BLUE, alpha=0.15, lw=0)
     axes.plot(table["frequency"], table["value"], color=BLUE)
     axes.axhline(1 / len(table), color=INK, lw=0.8, ls="--")
-    axes.set(xlabel="Harmonic", ylabel=label, ylim=(0, 1.1 * np.fmax(band[1], table["value"]).max()))
+    axes.set(
+        xlabel="Harmonic, from low to high spatial frequency",
+        ylabel=label,
+        ylim=(0, 1.1 * np.fmax(band[1], table["value"]).max()),
+    )
     return to_svg(figure)
 
 
-def region_profile_plot(table: pd.DataFrame, colours: Colours, label: str) -> Markup:
-    """Points for each class, from a table of class, region, group and value. Regions are sorted by group."""
-    regions = table.drop_duplicates("region").sort_values("group", kind="stable")
-    is_named = len(regions) <= MAX_NAMED_REGIONS
-    figure, (axes,) = panel_grid([""], 1.9, below=1.5 if is_named else 0.1)
-    positions = pd.Index(regions["region"]).get_indexer(table["region"])
-    for name, rows in table.assign(position=positions).groupby("class"):
-        axes.plot(rows["position"], rows["value"], "o", color=colours[name], ms=3.5, mew=0, alpha=0.8)
-    for group, members in regions.reset_index().groupby("group").indices.items():
-        axes.axvline(members[0] - 0.5, color=PALE_GREY, lw=0.8)
-        axes.text(members.mean(), 1.02, group, ha="center", size=7, transform=axes.get_xaxis_transform())
-    names = [shortened(str(name)) for name in regions["region"]] if is_named else []
-    axes.set_xticks(range(len(names)), names, rotation=90, size=5.5)
-    axes.set(xlim=(-0.5, len(regions) - 0.5), ylabel=label)
-    return to_svg(figure)
+def sampling_note(points: pd.DataFrame) -> str:
+    """The end of a scatter plot's caption, if it does not show every scan."""
+    n_drawn = len(_subsampled(points))
+    return f" A sample of {n_drawn:,} of the {len(points):,} scans is drawn." if n_drawn < len(points) else ""
 
 
 def _layer(colour: str) -> int:

@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
 from scipy.ndimage import gaussian_filter1d
 
+from bids_connharm.core.visits import natural_key
 from bids_connharm.reports.charts.canvas import (
     BLUE,
     GREY,
@@ -30,7 +31,7 @@ def strip_plot(scans: pd.DataFrame, titles: Mapping[str, str], flagged: pd.Serie
 
     The points are written as SVG directly, so that each can link to its person's report.
     """
-    rows, sites = pd.factorize(scans["site"], sort=True)
+    rows, sites = _site_rows(scans)
     heights = rows + np.random.default_rng(0).uniform(-0.3, 0.3, len(scans))
     figure, panels = labelled_row_panels(list(titles.values()), list(sites), 0.24)
     people, is_flagged = scans["participant_id"].to_numpy(), flagged.to_numpy()
@@ -47,6 +48,12 @@ def strip_plot(scans: pd.DataFrame, titles: Mapping[str, str], flagged: pd.Serie
             for scan, (x, y) in zip(shown, points, strict=True)
         ]
     return to_svg(figure, f'<g class="points" fill="{BLUE}" fill-opacity=".4">{"".join(circles)}</g>')
+
+
+def _site_rows(table: pd.DataFrame) -> tuple[np.ndarray, pd.Index]:
+    """The row of the chart for each of the table's, and the sites in natural order."""
+    sites = pd.Index(sorted(table["site"].unique(), key=natural_key))
+    return sites.get_indexer(table["site"]), sites
 
 
 def _points_to_draw(values: np.ndarray, sites: np.ndarray, flagged: np.ndarray) -> np.ndarray:
@@ -72,7 +79,9 @@ def _linked_circle(person: str, x: float, y: float, flagged: bool) -> str:
 
 def box_plot(summaries: Mapping[str, pd.DataFrame], log_scale: Sequence[str] = ()) -> Markup:
     """A panel for each table of site, stage, q05, q25, median, q75 and q95. ``log_scale`` lists titles."""
-    sites = pd.Index(sorted({site for table in summaries.values() for site in table["site"]}))
+    sites = pd.Index(
+        sorted({site for table in summaries.values() for site in table["site"]}, key=natural_key)
+    )
     figure, panels = labelled_row_panels(list(summaries), list(sites), 0.27)
     for axes, (title, table) in zip(panels, summaries.items(), strict=True):
         if title in log_scale:
@@ -89,7 +98,7 @@ def box_plot(summaries: Mapping[str, pd.DataFrame], log_scale: Sequence[str] = (
 
 def violin_plot(table: pd.DataFrame, titles: Mapping[str, str]) -> Markup:
     """For each column in ``titles``, each site's distribution: before above its line, and after below."""
-    rows, sites = pd.factorize(table["site"], sort=True)
+    rows, sites = _site_rows(table)
     figure, panels = labelled_row_panels(list(titles.values()), list(sites), 0.34)
     heights = np.where(table["stage"] == "before", -0.46, 0.46)  # The y axis points down.
     colours = table["stage"].map(STAGE_COLOURS).to_numpy()
@@ -111,9 +120,10 @@ def violin_plot(table: pd.DataFrame, titles: Mapping[str, str]) -> Markup:
         axes.vlines(medians, rows[first], rows[first] + heights[first], INK, lw=0.8)
         inliers = np.concatenate(violins)
         low, high = _fit_axis(axes, values[inliers])
-        outliers = np.setdiff1d(np.flatnonzero(np.isfinite(values)), inliers)[:MAX_POINTS]
-        x, y = values[outliers].clip(low, high), (rows + heights / 2)[outliers]
-        axes.scatter(x, y, 8, colours[outliers], lw=0, clip_on=False)
+        outliers = np.setdiff1d(np.flatnonzero(np.isfinite(values)), inliers)
+        dots = pd.DataFrame({"x": values.clip(low, high), "y": rows + heights / 2, "colour": colours})
+        for colour, part in dots.iloc[outliers].drop_duplicates().groupby("colour"):
+            axes.plot(part["x"], part["y"], "o", color=colour, ms=2.8, mew=0, clip_on=False)
     return to_svg(figure)
 
 
@@ -170,7 +180,7 @@ def forest_plot(
     figure, panels = labelled_row_panels(list(scores), list(labels), 0.24, width)
     for axes, (table, chance) in zip(panels, scores.values(), strict=True):
         y = labels.get_indexer(table[by])
-        colours = [BLUE if main in (None, label) else GREY for label in table[by]]
+        colours = [INK if main in (None, label) else GREY for label in table[by]]
         axes.hlines(y, table["low"], table["high"], colours, lw=2)
         axes.scatter(table["value"], y, 36, colours, zorder=3)
         axes.axvline(chance, color=INK, lw=0.8, ls="--")

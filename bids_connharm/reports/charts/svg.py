@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from markupsafe import Markup
@@ -34,13 +35,21 @@ class Drawing(NamedTuple):
         return _ROOT.format(self.width, self.height, self.content)
 
     def at(self, x: float, y: float) -> Markup:
+        if not x and not y:
+            return self.content
         return Markup('<g transform="translate({:g} {:g})">{}</g>').format(x, y, self.content)
 
 
-def text(label: str, x: float, y: float, anchor: str = "start") -> Markup:
-    return Markup(
-        '<text x="{:g}" y="{:g}" text-anchor="{}" font-size="{}" font-family="sans-serif" fill="{}">{}</text>'
-    ).format(x, y, anchor, FONT_SIZE, PALETTE[6], label)
+def text(label: str, x: float, y: float, anchor: str = "") -> Markup:
+    """A label, to be drawn within ``lettered``."""
+    anchoring = Markup(' text-anchor="{}"').format(anchor) if anchor else ""
+    return Markup('<text x="{:g}" y="{:g}"{}>{}</text>').format(x, y, anchoring, label)
+
+
+def lettered(drawing: Drawing, name: str) -> Drawing:
+    """The drawing in a group of the class ``name``, which sets the font of its labels."""
+    group = Markup('<g class="{}" font-size="{}" font-family="sans-serif" fill="{}">{}</g>')
+    return drawing._replace(content=group.format(name, FONT_SIZE, PALETTE[6], drawing.content))
 
 
 def in_rows(drawings: Sequence[Drawing], max_width: float, gap: float = 0) -> Drawing:
@@ -59,12 +68,26 @@ def with_legend(drawing: Drawing, colours: Mapping[str, str]) -> Drawing:
     """The drawing under a dot and a label for each colour."""
     if not colours:
         return drawing
+    return in_rows([_legend(tuple(colours.items()), drawing.width), drawing], 0)
+
+
+@lru_cache(maxsize=8)  # Every person's page has the same one.
+def _legend(colours: tuple[tuple[str, str], ...], width: float) -> Drawing:
     dot = Markup('<circle cx="5" cy="7" r="4" fill="{}"/>')
     entries = [
-        Drawing(dot.format(colour) + text(label, 13, 10), 13 + CHARACTER_WIDTH * len(label), LINE_HEIGHT)
-        for label, colour in colours.items()
+        Drawing(dot.format(colour) + text(label, 13, 10), 13 + text_width(label), LINE_HEIGHT)
+        for label, colour in colours
     ]
-    legend = in_rows(entries, drawing.width, gap=10)
-    return in_rows(
-        [legend._replace(content=Markup('<g class="legend">{}</g>').format(legend.content)), drawing], 0
-    )
+    return lettered(in_rows(entries, width, gap=10), "legend")
+
+
+def text_width(label: str) -> float:
+    """An estimate, in which capitals count for more."""
+    return CHARACTER_WIDTH * (len(label) + 0.15 * sum(map(str.isupper, label)))
+
+
+def as_file(svg: Markup, title: str, description: str) -> Markup:
+    """A figure on white, with the title and description that viewers and editors show as its properties."""
+    drawing = Drawing.of(svg)
+    head = Markup('<title>{}</title><desc>{}</desc><rect width="100%" height="100%" fill="#fff"/>')
+    return drawing._replace(content=head.format(title, description) + drawing.content).svg

@@ -9,21 +9,20 @@ import pandas as pd
 from bids_connharm.core.errors import listing
 from bids_connharm.evaluation.harmonization.summary import (
     BOX_QUANTILES,
-    MAX_EMBEDDED_SCANS,
     MAX_SCANS_PER_SITE,
 )
 from bids_connharm.reports.charts import plots
+from bids_connharm.reports.charts.brain import glass_brain_plot
 from bids_connharm.reports.charts.canvas import STAGE_COLOURS, colour_legend
 from bids_connharm.reports.charts.heatmaps import (
     DIVERGING,
     SEQUENTIAL,
     ColourScale,
     connectivity_scale,
-    heatmap,
 )
 from bids_connharm.reports.charts.matrices import MatrixAxis, MatrixPanel, matrix_grid
 from bids_connharm.reports.charts.rows import box_plot, violin_plot
-from bids_connharm.reports.formatting import MODALITY_NAMES, as_heading
+from bids_connharm.reports.formatting import MODALITY_NAMES, as_heading, with_and
 from bids_connharm.reports.inputs import ResultTables, atlas_axis, boolean_column, string_column
 from bids_connharm.reports.page import BulletList, Chart, Element, Section
 from bids_connharm.reports.sections.scores import harmonization_scores
@@ -60,16 +59,19 @@ def connectivity_section(tables: ResultTables, modality: str, site_colours: dict
     def table(name: str) -> pd.DataFrame:
         return tables.rows(name, modality=modality)
 
-    regions = atlas_axis(tables)
+    axis = table("matrix_axis")
+    # Cells that average neighbouring regions can only stay in the atlas's order.
+    regions = atlas_axis(tables, sort=len(axis) == len(tables.rows("regions")))
     elements: list[Element] = [
         *harmonization_scores(tables, modality),
         *_not_estimable(table("not_estimable")),
         *_distributions(table("site_summary"), table("edge_distribution"), modality),
-        *_mean_and_site_effect(table("matrix_panels"), table("matrix_axis"), regions, modality),
-        *_site_differences(table("matrix_panels"), table("matrix_axis"), regions),
+        *_mean_and_site_effect(table("matrix_panels"), axis, regions, modality),
+        *_site_effect_by_region(table("matrix_panels"), axis, tables.rows("regions")),
+        *_site_differences(table("matrix_panels"), axis, regions),
         *(_graph_metrics(tables.rows("graph_global")) if modality == "sc" else ()),
         *_spectra(table("spectra"), site_colours),
-        *_embedding(table("embedding"), site_colours),
+        *_embedding(table("embedding"), table("site_summary"), site_colours),
         *_training_curves(table("training_curves")),
         *_latent_space(table("embeddings"), site_colours),
     ]
@@ -128,8 +130,8 @@ def _distributions(summary: pd.DataFrame, percentiles: pd.DataFrame, modality: s
     if _was_harmonized(summary):
         caption += (
             "After harmonization, sites should line up and keep their widths; bars that shrink to points "
-            "mean that individual differences were lost. The harmonizer was fitted on these scans, which "
-            "makes any method look good, so rely on the held-out scores."
+            "mean that individual differences were lost. Any method looks good on the scans that it was "
+            "fitted on, so judge it on held-out people."
         )
     else:
         caption += (
@@ -150,31 +152,54 @@ def _mean_and_site_effect(
         return
     means = _matrices(cells, "mean", len(axis), diagonal=1.0 if modality == "fc" else 0.0)
     scale = connectivity_scale(modality, list(means.values()))
-    panels = [
-        MatrixPanel(f"Mean, {stage}", heatmap(matrix, scale), scale) for (_, stage), matrix in means.items()
-    ]
-    first, last = axis["first_region"], axis["last_region"]
-    averaged = ", with neighbours averaged" if (first != last).any() else ""
+    panels = [MatrixPanel(f"Mean, {stage}", matrix, scale) for (_, stage), matrix in means.items()]
+    averaged = ", with neighbours averaged" if _is_averaged(axis) else ""
+    absent = "white is no connection and " if modality == "sc" else ""
     title = "The mean connectome"
     caption = (
-        f"Regions run in atlas order from {first.iloc[0]} to {last.iloc[-1]}{averaged}; grey is missing. "
-        "Stripes in the mean point to regions that failed in many scans."
+        f"Regions are {regions.order_name}{averaged}. In the mean, {absent}grey is missing, and stripes "
+        "point to regions that failed in many scans."
     )
     site_shares = _matrices(cells, "site_effect", len(axis))
     if site_shares:
         scale = ColourScale(SEQUENTIAL, 0, _colour_limit(site_shares), "share of variance", missing="white")
         panels += [
-            MatrixPanel(f"Between sites, {stage}", heatmap(matrix, scale), scale)
+            MatrixPanel(f"Between sites, {stage}", matrix, scale)
             for (_, stage), matrix in site_shares.items()
         ]
         title += " and the site effect"
-        caption += " Dark cells are edges whose variance lies between sites."
+        caption += " Between sites, dark cells are edges that differ most, and white ones do not vary."
     if _was_harmonized(cells):
         caption += (
             " Any that stay dark keep a site effect, or a covariate effect. New scans keep more of the site "
-            "effect than these, which the harmonizer was fitted on."
+            "effect than those that the harmonizer was fitted on."
         )
     yield Chart(title, matrix_grid(panels, max(3, len(panels)), regions), caption, ["matrix_panels"])
+
+
+def _is_averaged(axis: pd.DataFrame) -> bool:
+    return bool((axis["first_region"] != axis["last_region"]).any())
+
+
+def _site_effect_by_region(cells: pd.DataFrame, axis: pd.DataFrame, regions: pd.DataFrame) -> Iterator[Chart]:
+    if cells.empty or "x" not in regions:
+        return
+    shares = _matrices(cells, "site_effect", len(axis), diagonal=np.nan)
+    if not shares:
+        return
+    row_means = pd.DataFrame(next(iter(shares.values()))).mean().to_numpy()
+    rows = regions["name"].isin(axis["first_region"]).cumsum() - 1
+    located = regions.assign(share=row_means[rows]).dropna(subset=["x", "share"])
+    if located.empty:
+        return
+    svg = glass_brain_plot(located, located["share"], "Share of variance between sites")
+    caption = "Each region's mean over its connections, before any harmonization"
+    if _is_averaged(axis):
+        caption += "; some neighbours in the atlas share a value."
+    else:
+        caption += f". It is largest in {with_and(list(located.nlargest(3, 'share')['name']))}."
+    caption += " Check a finding in the darkest regions site by site."
+    yield Chart("Where the sites differ", svg, caption, ["matrix_panels"])
 
 
 def _site_differences(cells: pd.DataFrame, axis: pd.DataFrame, regions: MatrixAxis) -> Iterator[Chart]:
@@ -186,11 +211,11 @@ def _site_differences(cells: pd.DataFrame, axis: pd.DataFrame, regions: MatrixAx
     limit = _colour_limit(differences)
     scale = ColourScale(DIVERGING, -limit, limit, "within-site SDs", missing="white")
     panels = [
-        MatrixPanel(f"{site}, {stage}", heatmap(matrix, scale))
+        MatrixPanel(f"{site}, {stage}", matrix, scale, has_colour_bar=False)
         for (site, stage), matrix in differences.items()
     ]
     n_sites = len({site for site, _ in differences})
-    panels[-n_sites] = replace(panels[-n_sites], scale=scale)  # One colour bar, where the last stage starts.
+    panels[-n_sites] = replace(panels[-n_sites], has_colour_bar=True)  # where the last stage starts
     caption = "Each site's mean minus the overall mean, for up to four sites that differed most. "
     if _was_harmonized(cells):
         caption += "A pattern that stays is a remaining site effect, or a covariate effect that was kept."
@@ -205,7 +230,7 @@ def _matrices(cells: pd.DataFrame, panel: str, size: int, diagonal: float = 0.0)
     matrices = {}
     for stage, table in _by_stage(cells).items():
         for site, rows in table[table["panel"] == panel].fillna({"site": ""}).groupby("site"):
-            matrix = diagonal * np.eye(size)
+            matrix = np.diag(np.full(size, diagonal))
             matrix[rows["row"], rows["column"]] = matrix[rows["column"], rows["row"]] = rows["value"]
             matrices[site, stage.lower()] = matrix
     return matrices
@@ -240,8 +265,8 @@ def _spectra(table: pd.DataFrame, colours: dict[str, str]) -> Iterator[Chart]:
     if table.empty or not (table["mean"] > 0).any():
         return
     caption = (
-        f"The mean over up to {MAX_SCANS_PER_SITE} scans a site, with the SD where sites are few. A steep "
-        "drop at the left means regions that are barely connected."
+        f"The mean over a sample of up to {MAX_SCANS_PER_SITE} scans a site, with the SD where sites are "
+        "few. A steep drop at the left means regions that are barely connected."
     )
     if _has_several_sites(table):
         caption += " Curves that lie apart suggest a site effect on the whole graph."
@@ -249,14 +274,17 @@ def _spectra(table: pd.DataFrame, colours: dict[str, str]) -> Iterator[Chart]:
     yield Chart("Laplacian spectrum", svg, caption, ["spectra"], _site_legend(table, colours))
 
 
-def _embedding(table: pd.DataFrame, colours: dict[str, str]) -> Iterator[Chart]:
+def _count_scans(summary: pd.DataFrame) -> int:
+    return int(summary.groupby("site")["n_scans"].first().sum())
+
+
+def _embedding(table: pd.DataFrame, summary: pd.DataFrame, colours: dict[str, str]) -> Iterator[Chart]:
     several_sites, repeated_scans = _has_several_sites(table), boolean_column(table, "repeated").any()
     if not several_sites and not repeated_scans:
         return
-    caption = (
-        f"Similar scans lie close together (t-SNE of up to {MAX_EMBEDDED_SCANS} scans; distances between "
-        "clusters mean little)."
-    )
+    n_drawn, n_scans = (table["stage"] == "before").sum(), _count_scans(summary)
+    scans = f"a sample of {n_drawn:,} of the {n_scans:,} scans" if n_drawn < n_scans else "every scan"
+    caption = f"Similar scans lie close together (t-SNE of {scans}; distances between clusters mean little)."
     if several_sites:
         caption += " Clusters of one colour suggest a site effect, but mixed colours do not rule one out."
     if repeated_scans:
@@ -284,6 +312,6 @@ def _latent_space(latent: pd.DataFrame, colours: dict[str, str]) -> Iterator[Cha
     caption = (
         "The first two principal components of the encoder's output; lines join one person's scans. "
         "If sites lie apart, the encoder kept their effect; if they overlap, other components may "
-        "still hold it."
+        f"still hold it.{plots.sampling_note(latent)}"
     )
     yield Chart("Latent space", svg, caption, ["embeddings"], _site_legend(latent, colours))

@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import pandas as pd
 
@@ -12,8 +13,14 @@ from bids_connharm.reports.charts import plots
 from bids_connharm.reports.charts.canvas import colour_legend, colours_in_order
 from bids_connharm.reports.charts.rows import forest_plot
 from bids_connharm.reports.formatting import as_heading, format_p
-from bids_connharm.reports.inputs import ResultTables, RunRecord, boolean_column, string_column
-from bids_connharm.reports.page import BulletList, Cell, Chart, Element, Section, Table, score_cell
+from bids_connharm.reports.inputs import (
+    ResultTables,
+    RunRecord,
+    boolean_column,
+    naturally_sorted,
+    string_column,
+)
+from bids_connharm.reports.page import BulletList, Cell, Chart, Element, Section, Statement, Table, score_cell
 from bids_connharm.reports.prediction_verdict import CHANCE_LEVELS, predicted_at_several_sites, primary_metric
 
 _METRIC_LABELS = {
@@ -28,12 +35,16 @@ _METRIC_LABELS = {
 }
 
 
-def diagnosis_section(tables: ResultTables, run: RunRecord, site_colours: dict[str, str]) -> Section:
+def diagnosis_section(
+    tables: ResultTables, run: RunRecord, site_colours: dict[str, str], verdict: Statement | None
+) -> Section:
+    """``verdict`` is the statement on the model, which the section repeats."""
     elements: list[Element] = []
     scores = tables.rows("diagnosis_metrics")
     if len(scores):
         main = scores["model"].iloc[0]
         elements = [
+            *([replace(verdict, detail="")] if verdict else []),
             *_models(tables, scores, main),
             _confounds(tables.rows("diagnosis_confounds")),
             *_roc_and_calibration(tables, main),
@@ -90,7 +101,7 @@ def _confounds(confounds: pd.DataFrame) -> Element:
             "Confound": confounds["confound"].map(as_heading),
             "Columns": confounds["columns"],
             "Checked": boolean_column(confounds, "checked"),
-            "Reason": string_column(confounds, "reason"),
+            "Why not": string_column(confounds, "reason"),
         }
     )
     caption = (
@@ -149,20 +160,24 @@ def _predicted_against_actual(tables: ResultTables, target: str, colours: dict[s
         "Out-of-fold predictions should follow the dashed line. If the points show no slope, the model "
         "predicts little; if they show none within each colour, it may predict only the site."
     )
-    if len(predictions) > plots.MAX_MARKERS:
-        caption += f" A sample of about {plots.MAX_MARKERS:,} scans is drawn."
-    svg = plots.prediction_plot(predictions.dropna(subset=["actual", "predicted"]), target, colours)
+    predictions = predictions.dropna(subset=["actual", "predicted"])
+    caption += plots.sampling_note(predictions)
+    svg = plots.prediction_plot(predictions, target, colours)
     yield Chart("Predictions", svg, caption, ["diagnosis_predictions"], colour_legend(colours))
 
 
 def _scores_by_site(tables: ResultTables, main: str) -> Iterator[Chart]:
     if not predicted_at_several_sites(tables):
         return
-    metric, sites = primary_metric(tables), tables.rows("diagnosis_sites", model=main)
+    metric, sites = (
+        primary_metric(tables),
+        naturally_sorted(tables.rows("diagnosis_sites", model=main), "site"),
+    )
     sites = sites.assign(site=sites["site"] + sites["n_people"].map(" ({:,})".format))
     caption = (
-        "The number of people is in brackets; a site with one class has no score. Small sites scatter "
-        "widely. A large site at chance, beside others well above it, may be one where the model fails."
+        "The number of people is in brackets; a site where the target does not vary has no score. Small "
+        "sites scatter widely. A large site at chance, beside others well above it, may be one where the "
+        "model fails."
     )
     svg = forest_plot({metric_label(metric): (sites, CHANCE_LEVELS[metric])}, "site")
     yield Chart(f"{main} by site", svg, caption, ["diagnosis_sites"])

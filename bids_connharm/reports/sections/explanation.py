@@ -1,6 +1,7 @@
 """The section on the connections, regions and frequencies that the model uses, and on SC-FC coupling."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -9,8 +10,9 @@ from bids_connharm.core.edges import to_matrices
 from bids_connharm.reports.charts import plots
 from bids_connharm.reports.charts.brain import glass_brain_plot
 from bids_connharm.reports.charts.canvas import colour_legend, colours_by_frequency
+from bids_connharm.reports.charts.coupling import frequency_coupling_plot, region_profile_plot
 from bids_connharm.reports.charts.edges import region_groups
-from bids_connharm.reports.charts.heatmaps import DIVERGING, SEQUENTIAL, ColourScale, heatmap
+from bids_connharm.reports.charts.heatmaps import DIVERGING, ColourScale
 from bids_connharm.reports.charts.matrices import MatrixAxis, MatrixPanel, matrix_grid
 from bids_connharm.reports.charts.rows import bar_plot
 from bids_connharm.reports.inputs import ResultTables, atlas_axis
@@ -26,9 +28,12 @@ from bids_connharm.reports.page import (
 N_TOP_ROWS = 10  # in the tables of connections and of regions
 MAX_EDGE_MAPS = 12  # The others are only in the table's file.
 MIN_FOLD_AGREEMENT = 0.5  # the mean rank correlation between folds, below which the report warns
+_HARMONICS = "Harmonics are the Laplacian eigenvectors of the graph of SC or, without SC, of the mean FC."
 
 
-def explanation_section(tables: ResultTables, prediction_failed: bool) -> Section:
+def explanation_section(tables: ResultTables, verdict: Statement | None) -> Section:
+    """``verdict`` is the statement on the model, which the section repeats."""
+    prediction_failed = verdict is not None and verdict.level == "bad"
     regions, branches, edges = map(tables.rows, ("region_attention", "branch_attention", "edge_pattern"))
     # Only the default mixer has branches. Its tables hold shares of variance, and a network's its weights.
     quantity = "Share of variance" if len(branches) else "Attention"
@@ -40,10 +45,13 @@ def explanation_section(tables: ResultTables, prediction_failed: bool) -> Sectio
         *_branches(branches),
         *_frequencies(tables.rows("frequency_attention"), quantity),
         *_regional_coupling(tables.rows("regional_coupling_by_class"), tables.rows("regions")),
-        *_cross_frequency_coupling(tables.rows("cross_frequency_coupling_by_class")),
+        *_cross_frequency_coupling(
+            tables.rows("cross_frequency_coupling_by_class"), len(tables.rows("regions"))
+        ),
     ]
     if elements:
-        elements.insert(0, _reliability(tables.rows("explanation_stability"), prediction_failed))
+        repeated = [replace(verdict, detail="")] if verdict else []
+        elements[:0] = [*repeated, _reliability(tables.rows("explanation_stability"), prediction_failed)]
     return Section("explanation", "What the model uses", elements, "Explanation")
 
 
@@ -80,7 +88,7 @@ def _top_connections(edges: pd.DataFrame) -> Iterator[Table]:
         caption = (
             "Each connection's correlation with the model's score, within sites, in the training people. "
             "These are the largest of many, so their size and stability are overstated: in noise too, the "
-            "top rows keep their sign in every fold. Age, sex and motion are not allowed for."
+            "top rows keep their sign in every fold. Covariates and motion are not allowed for."
         )
         title = f"{str(modality).upper()} connections that most follow the score"
         yield Table(title, frame, caption, ["edge_pattern"])
@@ -92,18 +100,16 @@ def _edge_maps(edges: pd.DataFrame, regions: MatrixAxis) -> Iterator[Chart]:
     limit = float(f"{edges['value'].abs().max():.2g}") or 1.0
     scale = ColourScale(DIVERGING, -limit, limit, "correlation")
     panels = [
-        MatrixPanel(
-            f"{str(modality).upper()}, {outcome}",
-            heatmap(to_matrices(rows["value"].to_numpy(float)), scale),
-            scale,
-        )
+        MatrixPanel(f"{str(modality).upper()}, {outcome}", to_matrices(rows["value"].to_numpy(float)), scale)
         for (modality, outcome), rows in edges.groupby(["modality", "outcome"], sort=False)
     ]
     caption = (
-        "Each connection's correlation with the model's score, with the regions in atlas order. Red ones are "
-        "higher with the named outcome, and blue ones lower. A cross is a region whose connections change "
-        "together; an even speckle may be noise."
+        f"Each connection's correlation with the model's score, with the regions {regions.order_name}. Red "
+        "ones are higher with the named outcome, and blue ones lower. A cross is a region whose connections "
+        "change together; an even speckle may be noise."
     )
+    if len(panels) > MAX_EDGE_MAPS:
+        caption += f" The first {MAX_EDGE_MAPS} of {len(panels)} maps are drawn."
     svg = matrix_grid(panels[:MAX_EDGE_MAPS], 3, regions)
     yield Chart("Connections and the score", svg, caption, ["edge_pattern"])
 
@@ -118,7 +124,7 @@ def _region_map(shares: pd.DataFrame, regions: pd.DataFrame, quantity: str) -> I
     located = shares.merge(regions, left_on="region", right_on="name").dropna(subset="x")
     if located.empty:
         return
-    svg = glass_brain_plot(located[["x", "y", "z"]].to_numpy(float), located["value"].to_numpy(), quantity)
+    svg = glass_brain_plot(located, located["value"], quantity)
     caption = (
         "Larger and darker regions count for more in the model's scores. This is not tested, and a region "
         "that counts for little may still differ between people."
@@ -160,8 +166,8 @@ def _frequencies(shares: pd.DataFrame, quantity: str) -> Iterator[Chart]:
     if shares.empty:
         return
     caption = (
-        "The graph's harmonics, from low to high spatial frequency, with the SD over folds as a band. Where "
-        "the band covers the dashed line, which is an equal share, the model shows no preference."
+        f"{_HARMONICS} The band is the SD over folds. Where "
+        "it covers the dashed line, which is an equal share, the model shows no preference."
     )
     svg = plots.frequency_attention_plot(shares, quantity)
     yield Chart(f"{quantity} by frequency", svg, caption, ["frequency_attention"])
@@ -176,29 +182,23 @@ def _regional_coupling(coupling: pd.DataFrame, regions: pd.DataFrame) -> Iterato
         "throughout suggest that SC and FC were not made with the same regions."
     )
     groups = region_groups(regions).set_axis(regions["name"])
-    svg = plots.region_profile_plot(
-        coupling.assign(group=coupling["region"].map(groups)), colours, "Coupling (r)"
-    )
+    svg = region_profile_plot(coupling.assign(group=coupling["region"].map(groups)), colours, "Coupling (r)")
     legend = colour_legend(colours) if len(colours) > 1 else {}
     yield Chart("Coupling of structure and function", svg, caption, ["regional_coupling_by_class"], legend)
 
 
-def _cross_frequency_coupling(coupling: pd.DataFrame) -> Iterator[Chart]:
-    if coupling.empty:
+def _cross_frequency_coupling(coupling: pd.DataFrame, n_regions: int) -> Iterator[Chart]:
+    if coupling.empty or not (coupling["value"] > 0).any():
         return
-    positive = coupling["value"][coupling["value"] > 0]
-    if positive.empty:
-        return
-    scale = ColourScale(SEQUENTIAL, positive.min(), positive.max(), "log scale", logarithmic=True)
-    panels = []
-    for name, cells in coupling.groupby("class"):
-        matrix = cells.pivot(index="frequency", columns="other_frequency", values="value").to_numpy()
-        panels.append(MatrixPanel(name, heatmap(matrix, scale), scale))
+    matrices = {
+        str(name): cells.pivot(index="frequency", columns="other_frequency", values="value")
+        for name, cells in coupling.groupby("class")
+    }
     caption = (
-        "How much FC links two octaves of the graph's harmonics, from the lowest frequency at the top left, "
-        "averaged over held-out people. FC that follows the graph is concentrated on the diagonal. No "
-        "difference between classes is tested."
+        "How much FC links two bands of harmonics, from the lowest spatial frequency at the top left, "
+        "averaged over held-out people. FC that follows the graph is concentrated on the diagonal."
     )
-    sources = ["cross_frequency_coupling_by_class"]
-    svg = matrix_grid(panels, 4, MatrixAxis(ends=("low frequency", "high")))
-    yield Chart("Coupling between frequencies", svg, caption, sources)
+    if len(matrices) > 1:
+        caption += " No difference between classes is tested."
+    svg = frequency_coupling_plot(matrices, n_regions)
+    yield Chart("Coupling between frequencies", svg, caption, ["cross_frequency_coupling_by_class"])

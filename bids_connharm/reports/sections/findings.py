@@ -12,11 +12,11 @@ from bids_connharm.reports.charts.edges import connectogram, effect_matrices, gl
 from bids_connharm.reports.charts.heatmaps import DIVERGING
 from bids_connharm.reports.findings import CORRECTIONS, SECTION_ID, TermTest, heterogeneity, term_tests
 from bids_connharm.reports.formatting import as_heading, format_count
-from bids_connharm.reports.inputs import ResultTables, boolean_column, string_column
+from bids_connharm.reports.inputs import ResultTables, boolean_column, naturally_sorted, string_column
 from bids_connharm.reports.page import Cell, Chart, Element, Prose, Section, Table, score_cell
 
 MAX_EDGES_DRAWN = 250
-MAX_ROWS_LISTED = 15
+MAX_ROWS_LISTED = 10
 MAX_TESTS_DRAWN = 6  # The figures of one take about 300 kB.
 _UNITS = {"sc": "square root of the weight", "fc": "Fisher z"}
 
@@ -30,15 +30,15 @@ def findings_section(tables: ResultTables) -> Section:
         if number < MAX_TESTS_DRAWN:
             regions = tables.rows("regions")
             elements += [*_edge_figures(test, regions), _matrix(test, regions), *_forest(test)]
+        elif number == MAX_TESTS_DRAWN:
+            elements.append(Prose([f"Figures are drawn for the first {MAX_TESTS_DRAWN} tests only."]))
         elements += _tables(test)
     return Section(SECTION_ID, "Which connections differ", elements, "Tests")
 
 
 def _model(test: TermTest) -> Prose:
     model = test.model.fillna("")
-    compared = (
-        "Each person is compared with themselves. " if str(model["within_people"]).lower() == "true" else ""
-    )
+    compared = "Each person is compared with themselves. " if test.is_within_people else ""
     uninformative = (
         model["uninformative_sites"] and f"These sites cannot inform it: {model['uninformative_sites']}. "
     )
@@ -47,8 +47,8 @@ def _model(test: TermTest) -> Prose:
         format_count(int(model["n_people"]), "person", "people"),
     )
     text = (
-        f"{test.modality.upper()}: {test.term} was tested in {scans} of {people}, allowing for "
-        f"{model['adjusted_for']}, with {int(model['n_permutations']):,} permutations. "
+        f"{test.modality.upper()}: {test.term} was tested in {scans} of {people}{test.allowances}, with "
+        f"{int(model['n_permutations']):,} permutations. "
         f"{compared}{uninformative}{model['notes']}"
     )
     return Prose([text.strip()])
@@ -97,12 +97,16 @@ def _matrix(test: TermTest, regions: pd.DataFrame) -> Chart:
         f"{contrast}, in SD",
         min_limit=2.5 * test.typical_margin,
     )
-    caption = (
-        "Effects in standard deviations; for a score, the effect of one of its own. Grey could not be tested."
-    )
+    caption = "Effects in standard deviations (SD) of the connection"
+    if test.model["kind"] == "score":
+        caption += f", for one SD of {test.term}"
+    elif not test.directions:
+        caption += ", for whichever contrast is largest; the table names it"
+    caption += ". Grey could not be tested."
     if not test.correction:
         caption += " No edge is a finding, so any pattern here may be chance."
-    return Chart(f"By network: {test.title}", figure, caption, ["test_edges", "test_networks"])
+    grouping = "network" if "network" in regions else "hemisphere" if "hemisphere" in regions else "edge"
+    return Chart(f"By {grouping}: {test.title}", figure, caption, ["test_edges", "test_networks"])
 
 
 def _forest(test: TermTest) -> Iterator[Chart]:
@@ -114,7 +118,10 @@ def _forest(test: TermTest) -> Iterator[Chart]:
     title = (
         name[0].upper() + name[1:] + (f". Heterogeneity: {heterogeneity(sites)}" if has_heterogeneity else "")
     )
-    figure = site_forest(sites, title, f"{sites['contrast'].iloc[0]} ({_UNITS[test.modality]})")
+    contrast = sites["contrast"].iloc[0]
+    if test.model["kind"] == "score":
+        contrast = f"Change for one unit of {contrast}"
+    figure = site_forest(naturally_sorted(sites, "site"), title, f"{contrast} ({_UNITS[test.modality]})")
     caption = (
         "The model fitted at each site on its own. Distrust a finding that one site carries while the others "
         "lie around zero. The table has every other finding too."
@@ -141,25 +148,28 @@ def _tables(test: TermTest) -> Iterator[Table]:
         for column in shown.columns.intersection(["p_fdr", "p_fwe", "p_tfnbs"]):
             frame[column] = [Cell(p, format=".2g") for p in shown[column]]
         caption = f"{len(shown)} of {format_count(len(rows), 'finding')}, with uncorrected 95% intervals."
-        yield Table(f"{title}: {test.title}", frame, caption, [f"test_{name}"], collapsed=True)
+        yield Table(f"{title}: {test.title}", frame, caption, [f"test_{name}"], collapsed=name != "edges")
 
 
 def reliability_section(tables: ResultTables) -> Section:
-    rows, elements = tables.rows("reliability"), []
+    rows, elements = naturally_sorted(tables.rows("reliability"), "site"), []
     if len(rows):
         task = string_column(rows, "task")
         name = rows["modality"].str.upper() + (" " + task if task[task != ""].nunique() > 1 else "")
         rows = rows.assign(Connectome=name).rename(columns={"site": "Site", "n_people": "People"})
         rows = rows.set_index(["Connectome", "Site", "People"])
         columns = {}
+        was_harmonized = (rows["stage"] == "after").any()
         for stage, part in rows.groupby("stage", sort=False):
+            when = f" {stage}" if was_harmonized else ""
             quartiles = part[["icc_median", "icc_q25", "icc_q75"]].set_axis(["value", "low", "high"], axis=1)
-            columns[f"ICC {stage}"] = pd.Series(map(score_cell, quartiles.to_dict("records")), part.index)
-            columns[f"I2C2 {stage}"] = part["i2c2"]
+            columns[f"ICC{when}"] = pd.Series(map(score_cell, quartiles.to_dict("records")), part.index)
+            columns[f"I2C2{when}"] = part["i2c2"]
         caption = (
-            "Before and after harmonization: the median edge's intraclass correlation with its quartiles, "
-            "and that of all edges together (I2C2). Real change between visits lowers both. Harmonization "
-            "has done harm if they fall."
+            "The median edge's intraclass correlation (ICC) with its quartiles, and that of all edges "
+            "together (I2C2). Real change between visits lowers both."
         )
+        if was_harmonized:
+            caption += " Harmonization has done harm if they are lower after it than before."
         elements.append(Table("", pd.DataFrame(columns).reset_index(), caption, ["reliability"]))
     return Section("reliability", "Test-retest reliability", elements, "Retest")

@@ -4,8 +4,10 @@ from collections.abc import Iterator
 
 import pandas as pd
 
+from bids_connharm.core.covariates import is_continuous
 from bids_connharm.core.edges import MODALITIES
 from bids_connharm.core.errors import listing
+from bids_connharm.core.values import as_categories
 from bids_connharm.core.visits import natural_key
 from bids_connharm.reports.charts.canvas import BLUE, VERMILION
 from bids_connharm.reports.charts.rows import MAX_POINTS, strip_plot
@@ -20,6 +22,7 @@ _PLOTTED_COLUMNS = {
         "sc_total": "Total weight",
         "sc_density": "Density",
         "sc_disconnected_regions": "Disconnected regions",
+        "dwi_mean_fd": "Motion (mean FD, mm)",
         "sc_likeness": "Similarity to the site mean",
     },
     "fc": {
@@ -51,11 +54,20 @@ def _quality(tables: ResultTables, target: str | None) -> Iterator[Element]:
         caption = "Leave out some of them with --exclude, or all with --exclude-flagged."
         if target:
             caption += f" If flags follow {target}, leaving them out changes who is compared."
+            caption += _flags_by_class(scans, target)
         yield Table(f"Flagged scans ({len(frame):,})", frame, caption, ["scans"], collapsed=len(frame) > 25)
     yield from _coverage(tables.rows("coverage"))
     people = sorted(scans["participant_id"][has_report(scans)].unique(), key=natural_key)
     links = {person: subject_link(person) for person in people}
     yield LinkList(f"Every person's report ({len(links):,})", links)
+
+
+def _flags_by_class(scans: pd.DataFrame, target: str) -> str:
+    if target not in scans or is_continuous(scans[target]):
+        return ""
+    by_class = boolean_column(scans, "flagged").groupby(as_categories(scans[target]))
+    counts = [f"{flags.sum():,} of {len(flags):,} ({name})" for name, flags in by_class]
+    return f" Flagged scans: {listing(counts)}." if counts else ""
 
 
 def _measures_by_site(scans: pd.DataFrame, modality: str) -> Iterator[Chart]:
@@ -73,7 +85,10 @@ def _measures_by_site(scans: pd.DataFrame, modality: str) -> Iterator[Chart]:
     caption = "Each point is a scan as assembled, and opens its person's report; bars are medians. "
     caption += _SIGNS_OF_FAILURE[modality]
     if len(scans) > MAX_POINTS:
-        caption += f" {MAX_POINTS:,} scans are drawn: each site's extremes, then the flagged, then a sample."
+        caption += (
+            f" Of {len(scans):,} scans, {MAX_POINTS:,} are drawn: each site's extremes, then the flagged, "
+            "then a sample."
+        )
     flagged = string_column(scans, f"{modality}_flags") != ""
     legend = {"not flagged": BLUE, "flagged (larger)": VERMILION} if flagged.any() else {}
     yield Chart(f"{modality.upper()} by site", strip_plot(scans, titles, flagged), caption, ["scans"], legend)
@@ -101,7 +116,7 @@ def _coverage(coverage: pd.DataFrame) -> Iterator[Table]:
         return
     caption = (
         "A region counts as covered unless it is missing or, in SC, has no connection. One that a site often "
-        "lacks is poorly harmonized there, and its absence can itself identify the site."
+        "lacks is poorly known there, and its absence can itself identify the site."
     )
     title = f"Regions that some scans lack ({len(rows)})"
     yield Table(title, pd.DataFrame(rows), caption, ["coverage"], collapsed=len(rows) > 6)

@@ -64,7 +64,7 @@ def _held_out_scores(scores: pd.DataFrame, bold: set[tuple[str, str]]) -> Table:
         "some always remain in new people. If a method removes individual differences too, spread, fidelity "
         "and the prediction of age and sex fall."
     )
-    if bold:
+    if any(cell.bold for cell in cells):
         caption += _BOLD_CAPTION
     return Table("Held-out scores", _by_method(scores, cells), caption, ["harmonization_scores"])
 
@@ -126,7 +126,7 @@ def _paired_scores(paired: pd.DataFrame, bold: set[tuple[str, str]]) -> Iterator
     if kind == "retests":
         yield Table(title, frame, caption, ["paired_scores"], collapsed=True)
         return
-    if bold:
+    if any(cell.bold for cell in cells):
         caption += _BOLD_CAPTION
     yield Table(title, frame, caption, ["paired_scores"])
     yield from _radar(paired)
@@ -166,9 +166,10 @@ def _by_method(scores: pd.DataFrame, cells: list[Cell]) -> pd.DataFrame:
 
 
 def _radar(paired: pd.DataFrame) -> Iterator[Chart]:
+    labels = dict(zip(paired["score"], paired["label"], strict=True))
     scaled = paired.pivot(index="score", columns="method", values="scaled")
     scaled = scaled.loc[paired["score"].unique(), paired["method"].unique()].drop("spread", errors="ignore")
-    scaled = scaled.dropna(how="all").rename(columns=_BOUND_LABELS)
+    scaled = scaled.dropna(how="all").rename(index=labels, columns=_BOUND_LABELS)
     if len(scaled) < 3:
         return
     bounds = {_BOUND_LABELS[UNHARMONIZED]: GREY, _BOUND_LABELS["retest"]: INK}

@@ -4,11 +4,20 @@ from collections.abc import Iterator, Mapping
 
 import pandas as pd
 
+from bids_connharm.core.cohort import SCAN_KEYS
 from bids_connharm.core.covariates import is_continuous
 from bids_connharm.core.errors import listing
+from bids_connharm.core.folds import person_ids
 from bids_connharm.core.values import as_categories, as_numbers
 from bids_connharm.reports.formatting import as_heading, format_value, subject_link
-from bids_connharm.reports.inputs import ResultTables, RunRecord, boolean_column, run_findings, string_column
+from bids_connharm.reports.inputs import (
+    ResultTables,
+    RunRecord,
+    boolean_column,
+    naturally_sorted,
+    run_findings,
+    string_column,
+)
 from bids_connharm.reports.page import (
     BulletList,
     Cell,
@@ -55,13 +64,14 @@ def has_report(scans: pd.DataFrame) -> pd.Series:
 
 def scan_list(scans: pd.DataFrame, heading: str, remarks: pd.Series, target: str | None) -> pd.DataFrame:
     """A table of scans and their target, with links to the people's reports and a column of ``remarks``."""
+    scans = naturally_sorted(scans, *SCAN_KEYS)
     headings = _SCAN_HEADINGS | ({target: as_heading(target)} if target else {})
     labels = {name: scans[column] for column, name in headings.items() if _has_values(scans, column)}
     people = [
         Cell(person, subject_link(person) if is_linked else "")
         for person, is_linked in zip(scans["participant_id"], has_report(scans), strict=True)
     ]
-    return pd.DataFrame({"Person": people, **labels, heading: remarks}, index=scans.index)
+    return pd.DataFrame({"Person": people, **labels, heading: remarks.loc[scans.index]}, index=scans.index)
 
 
 def _has_values(scans: pd.DataFrame, column: str) -> bool:
@@ -85,8 +95,8 @@ def _study(tables: ResultTables, run: RunRecord) -> Iterator[Element]:
     if included.any():
         variables = [name for name in (*covariates, target) if name and name in scans]
         caption = (
-            "Categorical variables are counts of people, and continuous ones are means with their range. A "
-            "person who was scanned at several sites counts at each."
+            "Categorical variables are counts of people, and continuous ones are means over scans with "
+            "their range. A person counts at each site, and in each category, that any of their scans is in."
         )
         yield Table("", _demographics_by_site(scans[included], variables), caption, ["scans"])
     left_out = scans[~included]
@@ -113,13 +123,13 @@ def _demographics_by_site(scans: pd.DataFrame, variables: list[str]) -> pd.DataF
         **{name: as_numbers(scans[name]) for name in continuous},
         **{name: as_categories(scans[name]) for name in variables if name not in continuous},
     )
-    groups = list(scans.groupby("site"))
+    groups = list(naturally_sorted(scans, "site").groupby("site", sort=False))
     if len(groups) > 1:
         groups.append((Cell("All", bold=True), scans))
     mixed = [column for column in _PIPELINE_HEADINGS if column in scans and scans[column].nunique() > 1]
     rows = []
     for site, at_site in groups:
-        row = {"Site": site, "People": at_site["participant_id"].nunique(), "Scans": len(at_site)}
+        row = {"Site": site, "People": person_ids(at_site).nunique(), "Scans": len(at_site)}
         for name in variables:
             summarize = _mean_and_range if name in continuous else _people_per_category
             row[as_heading(name)] = summarize(at_site, name)
@@ -138,9 +148,10 @@ def _mean_and_range(scans: pd.DataFrame, column: str) -> str:
     if values.isna().all():
         return "missing"
     missing = f"; {values.isna().sum()} missing" if values.isna().any() else ""
-    return f"{format_value(values.mean())} ({values.min():.4g} to {values.max():.4g}{missing})"
+    mean, low, high = map(format_value, values.agg(["mean", "min", "max"]))
+    return f"{mean} ({low} to {high}{missing})"
 
 
 def _people_per_category(scans: pd.DataFrame, column: str) -> str:
-    people = scans["participant_id"].groupby(scans[column].fillna("missing")).nunique()
+    people = person_ids(scans).groupby(scans[column].fillna("missing")).nunique()
     return listing((f"{category}: {number:,}" for category, number in people.items()), 6)

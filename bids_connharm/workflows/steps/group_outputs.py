@@ -14,7 +14,6 @@ from bids_connharm.core.cohort import SCAN_KEYS, Cohort
 from bids_connharm.core.device_record import DeviceUse, devices_by_method
 from bids_connharm.core.folds import person_ids
 from bids_connharm.core.messages import Log, Skipped
-from bids_connharm.diagnosis import describe_baselines
 from bids_connharm.io.derivatives.dataset import stage_description
 from bids_connharm.io.derivatives.encoding import json_bytes, text_columns, write_output_table
 from bids_connharm.io.derivatives.export import EXPORT_FOLDER, region_table
@@ -35,7 +34,8 @@ from bids_connharm.io.derivatives.switch import switch_to_staged
 from bids_connharm.io.derivatives.uris import InputDatasets
 from bids_connharm.io.readers import describe_assembly
 from bids_connharm.model import Model
-from bids_connharm.reports.methods import bibliography, describe_steps, methods_text
+from bids_connharm.reports.methods import bibliography, methods_text
+from bids_connharm.reports.steps import describe_steps
 from bids_connharm.workflows.engine.events import report_progress
 from bids_connharm.workflows.plan.base import Plan
 from bids_connharm.workflows.steps.assembly import Screening
@@ -96,7 +96,6 @@ def write_group_outputs(plan: Plan, results: GroupResults) -> Path:
     descriptions: dict[str, str] = {kind: method.methods_text() for kind, method in harmonizers.items()}
     if model.classifier:
         descriptions["classifier"] = model.classifier.description
-        descriptions["baselines"] = describe_baselines(plan.analysis.classifiers[1:])
     run["methods"] = [
         _describe_sample(results.harmonized),
         *describe_assembly(plan.sources),

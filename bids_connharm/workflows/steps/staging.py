@@ -14,10 +14,14 @@ def clear_staged_results(plan: Plan, screening: Screening) -> None:
     staged.remove(staged.names() - kept_matrices(plan, staged, screening) - {DESCRIPTION_FILE})
 
 
+def current_sources(plan: Plan, screening: Screening) -> set[str]:
+    """The ids of the plan's sources that could be assembled."""
+    return {source.id for source in plan.sources} - set(screening.unreadable)
+
+
 def kept_matrices(plan: Plan, folder: OutputFolder, screening: Screening) -> set[str]:
     """The files of a folder's assembled matrices that are current, or that the run was told to pass over."""
-    participants = plan.sources_by_participant()
-    current = {source.id for source in plan.sources} - set(screening.unreadable)
+    participants, current = plan.sources_by_participant(), current_sources(plan, screening)
     stems: list[str] = []
     for participant in participants_in(folder):
         files = ParticipantFiles(folder, participant)
@@ -28,10 +32,9 @@ def kept_matrices(plan: Plan, folder: OutputFolder, screening: Screening) -> set
     return relmat_names(stems, "assembled")
 
 
-def staged_participant_files(plan: Plan, participant: str, screening: Screening) -> ParticipantFiles:
-    """A participant's staged files, with the assembled matrices that stay in the output folder."""
-    current = {source.id for source in plan.sources if source.participant_id == participant}
-    kept = _kept_stems(plan, ParticipantFiles(plan.output, participant), current - set(screening.unreadable))
+def staged_participant_files(plan: Plan, participant: str, current: set[str]) -> ParticipantFiles:
+    """A participant's staged files, with the ``current`` matrices that stay in the output folder."""
+    kept = _kept_stems(plan, ParticipantFiles(plan.output, participant), current)
     staged = ParticipantFiles(plan.output.staged, participant).source_stems()
     elsewhere = {stem: plan.output for stem in kept if stem not in staged}
     return ParticipantFiles(plan.output.staged, participant, elsewhere)

@@ -20,13 +20,14 @@ from bids_connharm.io.layout.sources import Source
 from bids_connharm.io.readers import TRACKING_READER
 from bids_connharm.io.readers.connharm import read_relmat
 from bids_connharm.model import Model
+from bids_connharm.qc import same_person_flags
 from bids_connharm.reports.context import StudyContext
 from bids_connharm.reports.subject import ConnectomeSummary, subject_report
 from bids_connharm.workflows.engine.events import report_progress
 from bids_connharm.workflows.plan.base import Plan
 from bids_connharm.workflows.steps.assembly import Screening
 from bids_connharm.workflows.steps.models import describe_saved_classifier, harmonizers_in_use
-from bids_connharm.workflows.steps.staging import staged_participant_files
+from bids_connharm.workflows.steps.staging import current_sources, staged_participant_files
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ def write_subject_outputs(plan: Plan, screening: Screening, results: ScanResults
         context = StudyContext({"scans": screening.scans, **validation}, this_run | settings)
     elif analysed.keys() & participants.keys():
         context = StudyContext(GroupTables(plan.output, finished_run), finished_run)
-    reports = []
+    reports, current = [], current_sources(plan, screening)
     for participant, sources in participants.items():
         kept = analysed.get(participant, set())
 
@@ -67,7 +68,7 @@ def write_subject_outputs(plan: Plan, screening: Screening, results: ScanResults
             return plan.selects(scan) and scan not in kept
 
         if plan.settings.is_group:
-            files = staged_participant_files(plan, participant, screening)
+            files = staged_participant_files(plan, participant, current)
         else:
             files = ParticipantFiles(plan.output, participant)
             if result_rows:
@@ -222,8 +223,8 @@ def _flags(scans: pd.DataFrame) -> dict[str, list[str]]:
     flags = {}
     for modality in (modality for modality in MODALITIES if f"{modality}_id" in scans):
         for stem, rows in scans.groupby(f"{modality}_id"):  # A session's tasks share its SC.
-            text = rows[f"{modality}_flags"].iloc[0]
-            messages = [text] if text else []
+            scan = rows.iloc[0]
+            messages = list(filter(None, [scan[f"{modality}_flags"], *same_person_flags(rows.head(1))]))
             if not rows["included"].any():
                 messages.append("It was left out of the analysis.")
             if messages:
