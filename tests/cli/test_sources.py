@@ -67,6 +67,15 @@ def test_an_average_names_the_runs_that_could_be_read(study, run, tmp_path):
     assert [path.name.split("_")[2] for path in runs] == ["run-1", "run-2"]
 
 
+def test_an_average_with_the_name_of_one_of_its_runs_is_traced_to_them_all(study, run, tmp_path):
+    original = edge_list(study, "sub-001")
+    shutil.copy(original, original.with_name(original.name.replace("_atlas", "_acq-b_atlas")))
+    assert run(study, tmp_path / "out", "group", "--fc-measure", "none", "--target", "none")[0] == 0
+
+    (runs,) = sources(tmp_path / "out", "sub-001*harmonized").values()
+    assert [path.name.split("_")[2] for path in runs] == ["acq-b", "atlas-Simulated"]
+
+
 def test_studies_of_one_name_are_told_apart_in_one_output_folder(finished, run, tmp_path):
     studies = {label: shutil.copytree(finished.study, tmp_path / label / "study") for label in ("001", "002")}
     for label, study in studies.items():

@@ -2,7 +2,7 @@
 
 import re
 from base64 import b64encode
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 
@@ -74,8 +74,8 @@ def write_subject_outputs(plan: Plan, screening: Screening, results: ScanResults
             if result_rows:
                 files.remove_results(is_replaced, "model")
         if results and participant in result_rows:
-            used = [source for source in sources if source.id not in failures]
-            _write_results(files, results, result_rows[participant], kept, used)
+            runs = _runs_by_average(plan, [source for source in sources if source.id not in failures])
+            _write_results(files, results, result_rows[participant], kept, runs)
         if participant in screened_rows:
             flags = _flags(screening.scans.iloc[screened_rows[participant]])
             files.write_problems("flags", flags, replacing=is_replaced)
@@ -154,12 +154,21 @@ def _rows_by_participant(scans: pd.DataFrame) -> dict[str, np.ndarray]:
     return scans.groupby("participant_id").indices if len(scans) else {}
 
 
+def _runs_by_average(plan: Plan, sources: list[Source]) -> dict[str, list[str]]:
+    """The URIs of the assembled matrices that are averaged, by the stem of their average."""
+    runs: dict[str, list[str]] = {}
+    for source in sources:
+        if source.modality == "sc" or not plan.settings.selection.keep_runs:
+            runs.setdefault(source.average_id, []).append(assembled_uri(source.id))
+    return runs
+
+
 def _write_results(
     files: ParticipantFiles,
     results: ScanResults,
     rows: np.ndarray,
     kept: Collection[SessionTask],
-    sources: list[Source],
+    runs: Mapping[str, list[str]],
 ) -> None:
     """Write a participant's harmonized matrices, any averages of runs behind them, and their predictions.
 
@@ -173,14 +182,14 @@ def _write_results(
             stem = scan[f"{modality}_id"]
             if SessionTask.of(stem) in kept:
                 continue
+            # An average is not written where one of its runs has its name.
+            sources = runs.get(stem, [assembled_uri(stem)])
             if "Fingerprint" not in files.sidecar(stem, "assembled"):
                 average = _connectome(before, modality, row, ["The average of several runs."])
-                runs = [assembled_uri(source.id) for source in sources if source.average_id == stem]
-                contents |= relmat_files(stem, "assembled", average, Site=scan["site"], Sources=runs)
+                contents |= relmat_files(stem, "assembled", average, Site=scan["site"], Sources=sources)
+                sources = [assembled_uri(stem)]
             if modality in harmonizers_in_use(results.model):
-                contents |= _harmonized_files(
-                    stem, after, modality, row, results.model, Sources=[assembled_uri(stem)]
-                )
+                contents |= _harmonized_files(stem, after, modality, row, results.model, Sources=sources)
     files.write_matrices(contents)
     if results.predictions:
         predictions, source = results.predictions
