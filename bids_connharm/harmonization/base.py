@@ -1,6 +1,7 @@
 """The base class of all harmonizers: site bookkeeping, the design check, and valid outputs."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
@@ -181,6 +182,10 @@ class Harmonizer(Stateful, BaseEstimator):
     def _add_sites(self, data: Batch) -> None:
         """Estimate the sites just appended to ``modelled_sites_``, and change nothing for the others."""
         raise NotImplementedError
+
+    def _reusing_fit(self) -> AbstractContextManager[None]:
+        """A context in which the fit may keep what it computes of each scan, to speed up ``_adjust``."""
+        return nullcontext()
 
     def _steps(self) -> Iterator[str]:
         """Yield the methods text of each step that this fit takes, with its constants, and of no other."""
@@ -461,7 +466,8 @@ class Harmonizer(Stateful, BaseEstimator):
         Cohort
             The harmonized scans, as from :meth:`transform`.
         """
-        return self.fit(cohort).transform(cohort)
+        with self._reusing_fit():
+            return self.fit(cohort).transform(cohort)
 
     def methods_text(self) -> str:
         """Describe the fitted harmonization for the methods section of a paper.

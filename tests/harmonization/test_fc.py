@@ -94,6 +94,30 @@ def test_the_coordinates_are_the_matrix_logarithm_and_can_be_undone():
     assert_allclose(geometry.to_correlations(*geometry.eigenpairs(logarithm)), edges, atol=1e-4)
 
 
+@pytest.mark.parametrize("n_regions", [10, 100, 600])
+def test_a_singular_result_stays_semidefinite_when_it_is_rounded(n_regions):
+    matrix = np.corrcoef(np.random.default_rng(0).normal(size=(n_regions, 5)))
+    values, vectors = np.linalg.eigh(matrix + geometry.RIDGE * np.eye(n_regions))
+
+    edges = geometry.to_correlations(np.log(values), vectors)
+
+    assert_array_equal(edges, edges.round(6))
+    assert np.linalg.eigvalsh(to_matrices(edges, 1))[0] > 0
+
+
+def test_the_fits_logarithms_are_reused_once_and_change_no_number(short_and_long, monkeypatch):
+    cohort, calls, logarithm = short_and_long[0], [], BayesFC._logarithm
+    cohort = cohort.with_columns(fitted=np.arange(len(cohort)) % 3 > 0)
+    model = BayesFC(fit_on={"fitted": True})
+    monkeypatch.setattr(BayesFC, "_logarithm", lambda *given: calls.append(1) or logarithm(*given))
+
+    together = model.fit_transform(cohort)
+
+    assert len(calls) == len(cohort)
+    assert_array_equal(together.edges["fc"], model.transform(cohort).edges["fc"])
+    assert len(calls) == 2 * len(cohort)
+
+
 def test_tied_eigenvalues_move_together():
     """All regions are alike in these scans, so that all but one eigenvalue are tied, and must stay alike."""
     scans, rng = table(A=10, B=10), np.random.default_rng(0)

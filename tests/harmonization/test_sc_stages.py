@@ -144,3 +144,14 @@ def test_new_people_get_the_references_density_and_keep_their_differences_in_it(
 def test_without_the_presence_stage_no_edge_is_filled_or_removed():
     cohort = study({"A": 20, "B": 20}, strength={"B": 4}, typical=0.7)
     assert_array_equal(BayesSC(skip=["presence"]).fit_transform(cohort).sc > 0, cohort.sc > 0)
+
+
+@pytest.mark.parametrize("unit", [1e-7, 0.937, 1e4 / 3])
+def test_weights_that_are_not_counts_get_seven_digits(travelling, unit):
+    cohort = travelling[0].with_edges("sc", travelling[0].edges["sc"].astype(float) * unit)
+
+    model = BayesSC().fit(cohort)
+    weights = model.transform(cohort).edges["sc"][:, model.estimable_.all(0)].ravel()
+
+    assert weights.tolist() == [float(f"{weight:.7g}") for weight in weights]
+    assert weights.tolist() != [float(f"{weight:.6g}") for weight in weights]

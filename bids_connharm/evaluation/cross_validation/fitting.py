@@ -104,17 +104,18 @@ def harmonize_fold(
     harmonizer has not seen is added from its unlabelled held-out scans, if ``add_sites`` is set and the
     method can do so. Otherwise its scans are left as they are.
     """
-    train, test = (_single_precision_if_large(cohort.take(rows)) for rows in split)
+    train, test = (_take_side(cohort, rows) for rows in split)
     test = replace(test, scans=test.scans.drop(columns=target or []))
     notes: list[str] = []
     for unfitted in harmonizers:
-        modality = unfitted.modality.upper()
-        try:
-            harmonizer = _fit_harmonizer(clone(unfitted), train, notes)
-        except InputError as error:
-            notes.append(f"A fold's {modality} was not harmonized. {error.message}")
-            continue
-        train = _harmonize_known_sites(harmonizer, train)
+        harmonizer, modality = clone(unfitted), unfitted.modality.upper()
+        with harmonizer._reusing_fit():
+            try:
+                _fit_harmonizer(harmonizer, train, notes)
+            except InputError as error:
+                notes.append(f"A fold's {modality} was not harmonized. {error.message}")
+                continue
+            train = _harmonize_known_sites(harmonizer, train)
         unknown_sites = sorted(set(test.scans["site"][_at_unknown_site(harmonizer, test)]))
         if unknown_sites and add_sites:
             notes.append(_add_held_out_site(harmonizer, test))
@@ -139,7 +140,7 @@ def fit_classifier(classifier: Classifier, train: Cohort, target: pd.Series) -> 
     return model
 
 
-def _fit_harmonizer(harmonizer: Harmonizer, train: Cohort, notes: list[str]) -> Harmonizer:
+def _fit_harmonizer(harmonizer: Harmonizer, train: Cohort, notes: list[str]) -> None:
     """Fit on the sites that have someone to fit on in this fold, and add to ``notes``."""
     scans = train.scans
     eligible = scans[train.has(harmonizer.modality) & matching(scans, harmonizer.fit_on)]
@@ -148,7 +149,7 @@ def _fit_harmonizer(harmonizer: Harmonizer, train: Cohort, notes: list[str]) -> 
     if reference is not None and reference_people.nunique() < MIN_REFERENCE_PEOPLE:
         harmonizer.set_params(reference_site=None)
         notes.append(f"Where the reference site {reference} was held out, sites were moved to their average.")
-    return harmonizer.fit(train.take(scans["site"].isin(eligible["site"])))
+    harmonizer.fit(train.take(scans["site"].isin(eligible["site"])))
 
 
 def _add_held_out_site(harmonizer: Harmonizer, test: Cohort) -> str:
@@ -174,11 +175,12 @@ def _at_unknown_site(harmonizer: Harmonizer, cohort: Cohort) -> np.ndarray:
 
 
 def _harmonize_known_sites(harmonizer: Harmonizer, cohort: Cohort) -> Cohort:
+    """A large cohort is changed in place, since ``_take_side`` made it a copy."""
     modality, known = harmonizer.modality, np.flatnonzero(~_at_unknown_site(harmonizer, cohort))
     if len(known) == len(cohort) and not _is_large(cohort):
         return harmonizer.transform(cohort)
-    edges = cohort.edges[modality].astype(np.float32 if _is_large(cohort) else float)
-    for block in blocks(len(known), cohort.atlas.n_edges, MAX_DOUBLE_CELLS // 8):
+    edges = cohort.edges[modality] if _is_large(cohort) else cohort.edges[modality].astype(float)
+    for block in blocks(len(known), cohort.atlas.n_edges, MAX_DOUBLE_CELLS // 16):
         edges[known[block]] = harmonizer.transform(cohort.take(known[block])).edges[modality]
     return cohort.with_edges(modality, edges)
 
@@ -187,8 +189,14 @@ def _is_large(cohort: Cohort) -> bool:
     return len(cohort) * cohort.atlas.n_edges > MAX_DOUBLE_CELLS
 
 
-def _single_precision_if_large(cohort: Cohort) -> Cohort:
-    if not _is_large(cohort):
-        return cohort
-    edges = {modality: values.astype(np.float32, copy=False) for modality, values in cohort.edges.items()}
-    return replace(cohort, edges=edges)
+def _take_side(cohort: Cohort, rows: np.ndarray) -> Cohort:
+    """One side of a split. A large one is copied straight into single precision."""
+    side = replace(cohort, edges={}).take(rows)
+    if not _is_large(side):
+        return cohort.take(rows)
+    for modality, values in cohort.edges.items():
+        edges = np.empty((len(rows), values.shape[1]), np.float32)
+        for block in blocks(*edges.shape):
+            edges[block] = values[rows[block]]
+        side = side.with_edges(modality, edges)
+    return side

@@ -184,5 +184,5 @@ class _PanelGrid:
 
     def cells(self, edges: np.ndarray) -> pd.DataFrame:
         """The mean of the known edges in each cell above the diagonal."""
-        table = pd.DataFrame({"row": self.rows, "column": self.columns, "value": edges})
+        table = pd.DataFrame({"row": self.rows, "column": self.columns, "value": edges.astype(np.float32)})
         return table[self.rows < self.columns].groupby(["row", "column"], as_index=False).mean()

@@ -1,9 +1,12 @@
 """The default FC method."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import cast
 
 import numpy as np
+from xxhash import xxh3_128_digest
 
 from bids_connharm.core.correlations import definite_sign, fisher_z
 from bids_connharm.core.edges import Modality, blocks, to_edges, to_matrices
@@ -59,6 +62,9 @@ class BayesFC(BayesHarmonizer):
 
     modality: Modality = "fc"
 
+    # Within ``_reusing_fit``, the logarithms of the training scans by their ``_scan_key``.
+    _known_logs = cast(dict[tuple[bytes, int], np.ndarray] | None, None)
+
     modalities = ("fc",)
     stages = (*BayesHarmonizer.stages, "floor", "spectrum", "eigenbasis")
     description = (
@@ -99,7 +105,10 @@ class BayesFC(BayesHarmonizer):
                 "Each cell's mean absolute deviation was scaled to the reference's, by a ratio that was "
                 "shrunk toward the site's overall one by empirical Bayes."
             )
-        yield "Matrices were mapped back, with no eigenvalue below zero, and rescaled to a unit diagonal."
+        yield (
+            "Matrices were mapped back, with no eigenvalue below zero, rescaled to a unit diagonal, and "
+            f"rounded to {geometry.DECIMALS} decimals."
+        )
         yield from self._design_steps()
 
     def _fit(self, data: Batch) -> None:
@@ -120,12 +129,14 @@ class BayesFC(BayesHarmonizer):
         if n_incomplete:
             self.notes_.append(f"{INCOMPLETE_NOTE}: {n_incomplete}. These cells stay missing in the results.")
         if self._uses("floor"):
-            spectra = np.log([geometry.eigenvalues(matrix) for matrix in self._matrices(data)])
+            spectra = np.log([geometry.eigenvalues(matrix) for matrix in self._matrices(data.edges)])
             self._fit_step("floor", design, lambda part: spectra[:, part].copy(), n_regions)
 
         logs = np.empty((len(data), n_edges + n_regions), np.float32)
-        for row, matrix in enumerate(self._matrices(data)):
+        for row, matrix in enumerate(self._matrices(data.edges)):
             logs[row] = self._logarithm(matrix, sites[row])
+        if self._known_logs is not None:
+            self._known_logs |= zip(map(_scan_key, data.edges, sites), logs, strict=True)
 
         def observed_cells(part: slice | np.ndarray) -> np.ndarray:
             cells = np.arange(logs.shape[1])[part]
@@ -162,17 +173,31 @@ class BayesFC(BayesHarmonizer):
 
     def _adjust(self, batch: Batch) -> np.ndarray:
         adjusted = np.empty(batch.edges.shape)
-        for row, (matrix, site) in enumerate(zip(self._matrices(batch), batch.sites, strict=True)):
-            cells = self._moved("cells", self._logarithm(matrix, site), site)
+        for row, (log, site) in enumerate(zip(self._logarithms(batch), batch.sites, strict=True)):
+            cells = self._moved("cells", log, site)
             values, vectors = geometry.eigenpairs(geometry.from_cells(cells))
             values = geometry.keeping_ties(values, self._moved("spectrum", values, site))
             adjusted[row] = definite_sign(self.measure_) * geometry.to_correlations(values, vectors)
         adjusted[np.isnan(batch.edges)] = np.nan
         return adjusted
 
-    def _matrices(self, batch: Batch) -> Iterator[np.ndarray]:
+    @contextmanager
+    def _reusing_fit(self) -> Iterator[None]:
+        self._known_logs = {}
+        try:
+            yield
+        finally:
+            del self._known_logs
+
+    def _matrices(self, scans: np.ndarray) -> Iterator[np.ndarray]:
         mean, sign = to_matrices(self.mean_, 1), definite_sign(self.measure_)
-        return (geometry.regularized(sign * edges, mean) for edges in batch.edges)
+        return (geometry.regularized(sign * edges, mean) for edges in scans)
+
+    def _logarithms(self, batch: Batch) -> Iterator[np.ndarray]:
+        keys, known = list(map(_scan_key, batch.edges, batch.sites)), self._known_logs or {}
+        matrices = self._matrices(batch.edges[[key not in known for key in keys]])
+        for key, site in zip(keys, batch.sites, strict=True):
+            yield known[key] if key in known else self._logarithm(next(matrices), site)
 
     def _logarithm(self, matrix: np.ndarray, site: int) -> np.ndarray:
         """The cells of a regularized matrix's logarithm, with its small eigenvalues moved to the reference.
@@ -187,6 +212,10 @@ class BayesFC(BayesHarmonizer):
     def _moved(self, step: str, features: np.ndarray, site: int) -> np.ndarray:
         fitted = self.steps_.get(step)
         return fitted.apply(features[None], np.array([site]))[0] if fitted else features
+
+
+def _scan_key(edges: np.ndarray, site: int) -> tuple[bytes, int]:
+    return xxh3_128_digest(edges.tobytes()), site
 
 
 def _fisher_z_getter(edges: np.ndarray) -> EdgeGetter:

@@ -13,11 +13,12 @@ from bids_connharm.core.correlations import unit_diagonal
 from bids_connharm.core.edges import count_regions, to_edges, to_matrices
 from bids_connharm.harmonization.bayes.estimates import SiteEstimates
 from bids_connharm.harmonization.bayes.shrinkage import shrink_means
-from bids_connharm.harmonization.validity import EIGENVALUE_FLOOR, as_correlation_matrix
+from bids_connharm.harmonization.validity import as_correlation_matrix
 
 RIDGE = 0.25  # added to every eigenvalue, so that a singular matrix has a logarithm
 # This much of the study's mean is added to each scan, to order the directions in which the scan is singular.
 MEAN_SHARE = 0.005
+DECIMALS = 6  # of a result. Any further ones would be the rounding error of single precision.
 TIE_TOLERANCE = 1e-4  # Log eigenvalues that are closer than this have no meaningful order.
 BLOCK_LIMITS = (4, 16, 64)  # split the eigenvectors of the mean, from the strongest down, into four groups
 
@@ -63,9 +64,10 @@ def keeping_ties(values: np.ndarray, moved: np.ndarray) -> np.ndarray:
 
 def to_correlations(log_values: np.ndarray, vectors: np.ndarray) -> np.ndarray:
     """The edges of the correlation matrix that has these eigenpairs in log coordinates."""
-    root = vectors * np.sqrt((np.exp(log_values.astype(float)) - RIDGE).clip(EIGENVALUE_FLOOR))
+    floor = 2 * np.sqrt(len(vectors)) * 10.0**-DECIMALS  # Rounding moves eigenvalues by about 0.3 of this.
+    root = vectors * np.sqrt((np.exp(log_values.astype(float)) - RIDGE).clip(floor))
     root /= np.linalg.norm(root, axis=1, keepdims=True)
-    return to_edges(root @ root.T)
+    return to_edges(root @ root.T).round(DECIMALS)
 
 
 def to_cells(matrices: np.ndarray) -> np.ndarray:

@@ -8,6 +8,8 @@ from bids_connharm.core.edges import edge_ends
 from bids_connharm.harmonization.bayes.estimates import EdgeGetter
 from bids_connharm.harmonization.bayes.presence import presence_score, region_strengths
 
+SIGNIFICANT_DIGITS = 7  # of a result. Any further ones would be the rounding error of single precision.
+
 
 def root_getter(edges: np.ndarray, strengths: np.ndarray, keep_zeros: bool) -> EdgeGetter:
     """Give access to the roots. Edges of an empty region are NaN, as are all zeros unless kept."""
@@ -68,3 +70,15 @@ def harmonize_scan(
             present = presence_score(weight, strengths[region], partners[k]) > threshold[edge]
             out[edge] = root * root if present else 0.0
         start += len(partners)
+
+
+@njit(cache=True)
+def round_to_significant(out: np.ndarray, weights: np.ndarray) -> None:
+    """Round one scan's results in place, unless its ``weights`` are counts, which are rounded later."""
+    n_fractional = 0
+    for weight in weights:
+        n_fractional += weight > np.floor(weight)
+    for edge in range(len(out) if n_fractional else 0):
+        if 0 < out[edge] < np.inf:
+            scale = 10.0 ** (SIGNIFICANT_DIGITS - 1 - int(np.floor(np.log10(out[edge]))))
+            out[edge] = np.rint(out[edge] * scale) / scale

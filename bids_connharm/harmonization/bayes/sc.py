@@ -27,7 +27,13 @@ from bids_connharm.harmonization.bayes.presence import (
     strong_edges,
     zero_is_lowest,
 )
-from bids_connharm.harmonization.bayes.roots import harmonize_scan, root_getter, root_residuals, site_gains
+from bids_connharm.harmonization.bayes.roots import (
+    harmonize_scan,
+    root_getter,
+    root_residuals,
+    round_to_significant,
+    site_gains,
+)
 from bids_connharm.harmonization.bayes.shrinkage import shrink_means
 from bids_connharm.harmonization.regression import TINY
 
@@ -413,4 +419,5 @@ class BayesSC(BayesHarmonizer):
                     min_root=self.min_root_,
                     zero_is_lowest=self.zero_is_lowest_,
                 )
+                round_to_significant(adjusted[row], edges[row])
         return adjusted

@@ -271,7 +271,9 @@ def test_a_large_study_is_harmonized_alike_in_blocks_and_single_precision(monkey
     )
     expected, _, _ = fitting.harmonize_fold(*arguments)
     monkeypatch.setattr(fitting, "MAX_DOUBLE_CELLS", 500)
+    before = cohort.edges["fc"].copy()
     train, _, _ = fitting.harmonize_fold(*arguments)
 
+    np.testing.assert_array_equal(cohort.edges["fc"], before)
     assert train.edges["fc"].dtype == np.float32
     assert_allclose(train.edges["fc"], expected.edges["fc"], atol=1e-5)
