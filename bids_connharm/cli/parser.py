@@ -212,7 +212,7 @@ def _add_running(add: Any) -> None:
     add("--omp-nthreads", "--omp_nthreads", type=_positive, metavar="N",
         help="threads for each step (default: 1)")
     add("--mem", "--mem-mb", "--mem_mb", dest="mem_gb", type=_gigabytes, metavar="SIZE",
-        help="memory that the steps running together may take, in MB or as 8G (default: what is available)")
+        help="memory for the run, in MB or as 8G; one that needs more is refused (default: all there is)")
     add("-w", "--work-dir", "--work_dir", type=_path, metavar="DIR",
         help="where intermediate results are cached (default: OUTPUT_DIR/.connharm/work)")
     add("--clean-workdir", action="store_true", help="first discard this run's cached results")

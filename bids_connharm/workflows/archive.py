@@ -11,6 +11,8 @@ Arrays are memory-mapped on reading, so a node loads only the rows that it uses.
 
 import json
 import mmap
+from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -18,7 +20,9 @@ import numpy as np
 import pandas as pd
 import xxhash
 
+from bids_connharm.core.edges import blocks
 from bids_connharm.core.errors import InputError
+from bids_connharm.workflows.mapping import map_file
 
 SIGNATURE = b"bids-connharm archive 1 "
 ALIGNMENT = 64  # In bytes. numpy is slower on arrays that are not aligned.
@@ -30,24 +34,25 @@ def write_archive(path: Path, content: dict[str, Any]) -> Path:
     encoder = _Encoder()
     description = json.dumps(content, default=encoder.encode).encode() + b"\n"
     digest = xxhash.xxh3_128(description)
-    for buffer in encoder.buffers:
-        digest.update(buffer)
+    for piece in chain.from_iterable(map(_pieces, encoder.buffers)):
+        digest.update(piece)
     # Written aside, since the arrays may be mapped from the file that is being replaced.
     draft = path.with_name(f"{path.name}.part")
     with draft.open("wb") as file:
         file.write(SIGNATURE + digest.hexdigest().encode() + b"\n" + description)
         for buffer in encoder.buffers:
             file.write(bytes(_aligned(file.tell()) - file.tell()))
-            file.write(buffer)
+            file.writelines(_pieces(buffer))
     return draft.replace(path)
 
 
 def read_archive(path: str | Path) -> dict[str, Any]:
-    """Undo ``write_archive``; tuples come back as lists. Changing an array does not change the file."""
+    """Undo ``write_archive``; tuples come back as lists. The arrays of a large archive are read-only."""
     with Path(path).open("rb") as file:
         _read_digest(file)
         description = file.readline()
-        decoder = _Decoder(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), _aligned(file.tell()))
+        start = _aligned(file.tell())
+        decoder = _Decoder(map_file(file), start)
     try:
         return json.loads(description, object_hook=decoder.decode)
     except ValueError as error:
@@ -67,6 +72,11 @@ def _read_digest(file: BinaryIO) -> str:
             "write_cohort_file."
         )
     return file.readline().decode().strip()
+
+
+def _pieces(buffer: memoryview) -> Iterator[memoryview]:
+    """Between pieces, the pages of a mapped array can be released."""
+    return (buffer[piece] for piece in blocks(len(buffer), 1))
 
 
 def _aligned(position: int) -> int:

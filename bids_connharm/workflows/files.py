@@ -59,7 +59,7 @@ def read_cohort_file(path: str | Path) -> Cohort:
     -------
     Cohort
         The scans, with the dtypes that they were written with. Edges and time series are read from disk as
-        they are used.
+        they are used; copy them before changing them.
     """
     stored = _read(path, "cohort")
     series = stored["timeseries"] and tuple(stored["timeseries"])

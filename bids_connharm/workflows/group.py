@@ -1,13 +1,10 @@
 """The workflow of the group level."""
 
-import contextlib
-
 from nipype import Node, Workflow
 
 from bids_connharm.core.edges import MODALITIES, Modality
-from bids_connharm.core.errors import InputError, ScanError
+from bids_connharm.core.errors import InputError
 from bids_connharm.inference.terms import term_name
-from bids_connharm.io.readers import read_connectome
 from bids_connharm.workflows.base import LIBRARIES_GB, identity_node, merge_node
 from bids_connharm.workflows.diagnosis import init_diagnosis_wf
 from bids_connharm.workflows.engine.resources import count_workers
@@ -18,12 +15,11 @@ from bids_connharm.workflows.interfaces.assembly import Assemble, Pool
 from bids_connharm.workflows.interfaces.base import DeviceOutputSpec
 from bids_connharm.workflows.interfaces.export import Export
 from bids_connharm.workflows.interfaces.tables import SummarizeSites
+from bids_connharm.workflows.memory import MemoryNeeds
 from bids_connharm.workflows.outputs import init_outputs_wf
 from bids_connharm.workflows.plan.base import Plan
 
 MAX_FOLD_CHUNKS = 15  # The default cross-validation has no more folds.
-COHORT_COPIES = 3  # About how many copies of the cohort's edges a fit holds at once.
-MAX_SOURCES_TRIED = 5  # In looking for a readable connectome, to learn the size of the atlas.
 
 
 def init_group_wf(plan: Plan, *, name: str = "group_wf") -> Workflow:
@@ -66,7 +62,7 @@ def init_group_wf(plan: Plan, *, name: str = "group_wf") -> Workflow:
     settings, analysis = plan.settings, plan.analysis
     if not settings.is_group:
         raise InputError("This plan is for the participant level. Use init_participant_wf.")
-    threads, mem_gb = settings.omp_nthreads, LIBRARIES_GB + COHORT_COPIES * _cohort_gb(plan)
+    threads, mem_gb = settings.omp_nthreads, MemoryNeeds.of(plan).step_gb
 
     workflow = Workflow(name=name)
     inputnode = identity_node(
@@ -266,11 +262,3 @@ def _init_assembly_wf(plan: Plan, mem_gb: float) -> Workflow:
         (pool, outputnode, [("cohort_file", "cohort_file"), ("screening_file", "screening_file")]),
     ])  # fmt: skip
     return workflow
-
-
-def _cohort_gb(plan: Plan) -> float:
-    """The size of all edges in double precision, judged from the first connectome that can be read."""
-    for source in plan.sources[:MAX_SOURCES_TRIED]:
-        with contextlib.suppress(ScanError):
-            return len(plan.sources) * read_connectome(source).atlas.n_edges * 8 / 2**30
-    return 0

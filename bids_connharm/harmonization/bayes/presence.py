@@ -81,7 +81,7 @@ def presence_score(weight: float, strength: float, other_strength: float) -> np.
     return np.float32(weight) * (one + TIE_BREAK * if_absent) if weight > 0 else if_absent
 
 
-@njit(cache=True, fastmath={"reassoc"})
+@njit(cache=True, nogil=True, fastmath={"reassoc"})
 def _region_strengths(edges: np.ndarray, n_regions: int) -> np.ndarray:
     strengths = np.zeros((len(edges), n_regions), np.float32)
     for scan in range(len(edges)):
@@ -98,7 +98,7 @@ def _region_strengths(edges: np.ndarray, n_regions: int) -> np.ndarray:
     return strengths / np.float32(n_regions)
 
 
-@njit(cache=True)
+@njit(cache=True, nogil=True)
 def count_presence(
     edges: np.ndarray, strengths: np.ndarray, sites: np.ndarray, scan_weights: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:

@@ -25,10 +25,9 @@ from nipype.pipeline.plugins.base import PluginBase, SGELikeBatchManagerBase
 
 from bids_connharm.config import Settings
 from bids_connharm.core.errors import InputError
-from bids_connharm.workflows.engine.resources import available_memory_gb, count_workers, gpu_problem
+from bids_connharm.workflows.engine.resources import count_workers, gpu_problem, workers_gb
 from bids_connharm.workflows.engine.schedulers import CheckedScheduler, Slurm
 
-DEFAULT_MEMORY_SHARE = 0.9  # Of the available memory, as in nipype.
 DEFAULT_MAX_JOBS = 1000  # In the queue at once.
 
 
@@ -40,9 +39,9 @@ class WorkerPool(plugins.MultiProcPlugin):
 
     n_gpu_procs: int
 
-    def __init__(self, plugin_args: dict[str, Any]) -> None:
+    def __init__(self, plugin_args: dict[str, Any], n_workers: int | None = None) -> None:
         super().__init__({"n_gpu_procs": 1} | plugin_args | {"status_callback": _raise_pool_error})
-        self.cpu_pool = self.gpu_pool = _spawn_pool(self.processors)
+        self.cpu_pool = self.gpu_pool = _spawn_pool(n_workers or self.processors)
         # nipype's callback fails on a killed worker, and this logger would print the traceback.
         logging.getLogger("concurrent.futures").addHandler(logging.NullHandler())
 
@@ -116,19 +115,19 @@ def stop_nodes(plugin: PluginBase) -> None:
         plugin.cancel()
 
 
-def make_plugin(settings: Settings, is_serial: bool) -> PluginBase:
-    """The plugin that the settings ask for. A workflow that ``is_serial`` has no use for workers."""
+def make_plugin(settings: Settings, n_workers: int) -> PluginBase:
+    """The plugin that the settings ask for. The default has ``n_workers`` processes, or runs here."""
     name, arguments = _read_plugin_file(settings.use_plugin) if settings.use_plugin else ("MultiProc", {})
     if name != "MultiProc":
         return _named_plugin(name, {"max_jobs": DEFAULT_MAX_JOBS} | arguments, settings)
-    if (is_serial or count_workers(settings) == 1) and not arguments:
+    if n_workers == 1 and not arguments:
         return plugins.LinearPlugin()
     limits = {
         "n_procs": count_workers(settings) * settings.omp_nthreads,
-        "memory_gb": settings.mem_gb or DEFAULT_MEMORY_SHARE * available_memory_gb(),
+        "memory_gb": workers_gb(settings),
         "raise_insufficient": False,
     }
-    return WorkerPool(limits | arguments)
+    return WorkerPool(limits | arguments, None if arguments else n_workers)
 
 
 def _named_plugin(name: str, arguments: dict[str, Any], settings: Settings) -> PluginBase:

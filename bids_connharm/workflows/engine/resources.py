@@ -12,6 +12,8 @@ from bids_connharm.config import Settings
 
 # Where cgroups versions 2 and 1 give a container's or a job's limit, in bytes.
 CGROUP_MEMORY_FILES = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+DEFAULT_MEMORY_SHARE = 0.9  # Of the available memory, as in nipype.
+COMMAND_GB = 0.4  # What the process that starts the workers needs.
 
 
 def available_cpus() -> int:
@@ -43,6 +45,11 @@ def _cuda_problem() -> str | None:
     from bids_connharm.core.device import cuda_problem  # torch is slow to import
 
     return cuda_problem()
+
+
+def workers_gb(settings: Settings) -> float:
+    """The memory that the workers of a local run may take together."""
+    return (settings.mem_gb or DEFAULT_MEMORY_SHARE * available_memory_gb()) - COMMAND_GB
 
 
 def count_workers(settings: Settings) -> int:

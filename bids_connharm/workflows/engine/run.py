@@ -4,12 +4,12 @@ import contextlib
 import logging
 import shutil
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import xxhash
 from filelock import FileLock, Timeout
-from nipype import Workflow
+from nipype import Node, Workflow
 from nipype.pipeline.plugins.base import GraphPluginBase
 
 from bids_connharm.config import Settings
@@ -23,7 +23,8 @@ from bids_connharm.reports.context import StudyContext
 from bids_connharm.workflows.engine.events import PROGRESS_SECONDS, Event, EventReader
 from bids_connharm.workflows.engine.plugins import make_plugin, stop_nodes
 from bids_connharm.workflows.group import init_group_wf
-from bids_connharm.workflows.interfaces.base import StepInputSpec, TrainingInputSpec
+from bids_connharm.workflows.interfaces.base import Step, StepInputSpec, TrainingInputSpec
+from bids_connharm.workflows.memory import MemoryNeeds
 from bids_connharm.workflows.participant import init_participant_wf
 from bids_connharm.workflows.plan.base import Plan
 from bids_connharm.workflows.steps.group_outputs import describe_run, write_group_report
@@ -62,7 +63,7 @@ def run_plan(plan: Plan, show: Callable[[Event], None]) -> bool:
         show(event)
 
     is_serial = not settings.is_group and len(plan.sources_by_participant()) == 1
-    plugin = make_plugin(settings, is_serial)
+    plugin = make_plugin(settings, 1 if is_serial else MemoryNeeds.of(plan).count_workers(settings))
     work_folder = _work_folder(plan)
     event_folder = work_folder / "events"
     with _locked(plan.output):
@@ -74,9 +75,11 @@ def run_plan(plan: Plan, show: Callable[[Event], None]) -> bool:
             if settings.write_graph:
                 _write_graph(workflow, work_folder)
             with _following(EventReader(event_folder), receive):
-                workflow.run(plugin)
+                graph = workflow.run(plugin)
             if isinstance(plugin, GraphPluginBase):  # It returns once the jobs are submitted, or refused.
                 receive(SUBMITTED)
+            else:
+                _remove_copies_of_matrices(graph.nodes)
         except (Exception, KeyboardInterrupt) as error:
             stop_nodes(plugin)
             if not errors:  # Or else a node has explained it already.
@@ -131,6 +134,13 @@ def _configure(workflow: Workflow, work_folder: Path, event_folder: Path) -> Non
             inputs.event_file = event_folder / name
         if isinstance(inputs, TrainingInputSpec):
             inputs.checkpoint_dir = work_folder / "checkpoints" / code_version()
+
+
+def _remove_copies_of_matrices(nodes: Iterable[Node]) -> None:
+    """A rerun makes them again. Their content is then the same, so the nodes that read them stay cached."""
+    for node in nodes:
+        if isinstance(node.interface, Step) and node.interface.copies_matrices:
+            shutil.rmtree(node.output_dir(), ignore_errors=True)
 
 
 def _write_graph(workflow: Workflow, folder: Path) -> None:

@@ -22,6 +22,7 @@ from bids_connharm.core.device_record import recording_devices
 from bids_connharm.model import DESCRIPTION, model_folder
 from bids_connharm.workflows.archive import archive_digest
 from bids_connharm.workflows.engine.events import recording
+from bids_connharm.workflows.mapping import releasing_pages
 from bids_connharm.workflows.plan.base import Plan
 from bids_connharm.workflows.plan.estimators import may_use_gpu
 from bids_connharm.workflows.steps.version import code_version
@@ -101,8 +102,10 @@ class Step(SimpleInterface):
     """The base of the interfaces. A subclass has its two specs, and ``_run_step``.
 
     One that reads a study or writes to the output folder sets ``_always_run``, since nipype cannot see
-    whether those have changed.
+    whether those have changed. One that writes out everyone's matrices sets ``copies_matrices``.
     """
+
+    copies_matrices = False  # The command then removes the node's folder once the run has finished.
 
     def run(self, *arguments: Any, **options: Any) -> Any:
         result = super().run(*arguments, **options)
@@ -118,7 +121,7 @@ class Step(SimpleInterface):
         values = dict.fromkeys(self.inputs.copyable_trait_names()) | self.inputs.get_traitsfree()
         inputs = SimpleNamespace(**values)
         events = recording(Path(inputs.event_file)) if inputs.event_file else nullcontext()
-        with events, recording_devices() as devices, threadpool_limits(inputs.num_threads):
+        with events, recording_devices() as devices, threadpool_limits(inputs.num_threads), releasing_pages():
             self._results |= self._run_step(inputs, Path(runtime.cwd))
         if issubclass(self.output_spec, DeviceOutputSpec):
             self._results["devices"] = sorted(devices)

@@ -23,7 +23,12 @@ from bids_connharm.workflows.interfaces.base import (
     specs_input,
 )
 from bids_connharm.workflows.plan.estimators import accepted_options, build_harmonizers
-from bids_connharm.workflows.steps.models import fit_harmonizers, harmonizers_in_use, predict_by_participant
+from bids_connharm.workflows.steps.models import (
+    fit_harmonizers,
+    harmonize_to_disk,
+    harmonizers_in_use,
+    predict_by_participant,
+)
 from bids_connharm.workflows.steps.tables import concatenate_tables
 
 
@@ -120,10 +125,11 @@ class ApplyModel(Step):
 
     input_spec = _ApplyModelInputSpec
     output_spec = _ApplyModelOutputSpec
+    copies_matrices = True
 
     def _run_step(self, inputs: SimpleNamespace, folder: Path) -> Outputs:
         model = _load_model_on_device(inputs)
-        harmonized = model.transform(files.read_cohort_file(inputs.cohort_file))
+        harmonized = harmonize_to_disk(model, files.read_cohort_file(inputs.cohort_file), folder)
         outputs = {"harmonized_file": files.write_cohort_file(harmonized, folder / "harmonized.archive")}
         if model.classifier and inputs.predict and len(harmonized):
             if inputs.by_participant:

@@ -45,7 +45,7 @@ SOURCES_PER_CHUNK = 500  # A node holds its chunk's connectomes in memory.
 IMAGES_GB, GB_PER_MILLION = 2.0, 0.6
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Plan:
     """What was found in a study, and what will be done with it. It is plain data, and is never changed.
 

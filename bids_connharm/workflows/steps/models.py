@@ -1,24 +1,56 @@
 """Fit and apply a model."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from dataclasses import asdict
+from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from bids_connharm.core.cohort import Cohort
-from bids_connharm.core.edges import Modality
+from bids_connharm.core.edges import Modality, blocks
 from bids_connharm.core.errors import listing
 from bids_connharm.core.messages import Log
 from bids_connharm.harmonization.base import Harmonizer
 from bids_connharm.model import Model
 from bids_connharm.reports.prediction_verdict import saved_model_statement
+from bids_connharm.workflows.engine.events import report_progress
+from bids_connharm.workflows.mapping import map_file
+
+BLOCK_CELLS = 2**23  # About how many edges are harmonized at a time.
 
 
 def fit_harmonizers(cohort: Cohort, harmonizers: Iterable[Harmonizer], settings: Mapping[str, Any]) -> Model:
     """A model of these harmonizers, fitted to the whole cohort."""
     fitted = {harmonizer.modality: harmonizer.fit(cohort) for harmonizer in harmonizers}
     return Model(cohort.atlas, fitted, None, tuple(cohort.sites), cohort.measures, settings)
+
+
+def harmonize_to_disk(model: Model, cohort: Cohort, folder: Path) -> Cohort:
+    """What ``model.transform`` gives, but with the new edges mapped from temporary files in ``folder``."""
+    modalities = [modality for modality in model.harmonizers if cohort.has(modality).any()]
+    if not modalities:
+        return model.transform(cohort)
+    dtypes = {
+        modality: float if modality == "fc" else cohort.edges[modality].dtype for modality in modalities
+    }
+    with ExitStack() as stack:
+        files = {modality: stack.enter_context(TemporaryFile(dir=folder)) for modality in modalities}
+        tables = []
+        for rows in blocks(len(cohort), cohort.atlas.n_edges, BLOCK_CELLS):
+            block = model.transform(cohort.take(rows))
+            tables.append(block.scans)
+            for modality, file in files.items():
+                file.write(np.ascontiguousarray(block.edges[modality], dtypes[modality]).data)
+            report_progress("Harmonizing", rows.stop, len(cohort))
+        for modality, file in files.items():
+            edges = np.frombuffer(map_file(file), dtypes[modality]).reshape(len(cohort), -1)
+            cohort = cohort.with_edges(modality, edges)
+    notes = pd.concat(tables, ignore_index=True)[[f"{modality}_notes" for modality in modalities]]
+    return cohort.with_columns(**notes.fillna(""))
 
 
 def harmonizers_in_use(model: Model) -> dict[Modality, Harmonizer]:

@@ -1,0 +1,110 @@
+"""What lets a large study fit in memory and on disk, tried on a small one."""
+
+import re
+import sys
+from dataclasses import replace
+
+import numpy as np
+import psutil
+import pytest
+
+from bids_connharm import load_cohort, load_model
+from bids_connharm.config import Settings
+from bids_connharm.workflows import make_plan, mapping, memory
+from bids_connharm.workflows.interfaces.harmonization import ApplyModel, FitHarmonizers
+from bids_connharm.workflows.memory import MemoryNeeds
+from bids_connharm.workflows.steps import models
+from tests.cli.outputs import matrices, numbers
+
+
+def test_mapping_and_blocks_change_no_number(finished, run, tmp_path, monkeypatch):
+    monkeypatch.setattr(mapping, "LARGE_FILE_BYTES", 0)
+    monkeypatch.setattr(mapping, "RELEASE_SECONDS", 0.001)
+    monkeypatch.setattr(models, "BLOCK_CELLS", 7 * 66)
+
+    assert run(finished.study, tmp_path / "out", "participant")[0] == 0
+    assert numbers(tmp_path / "out") == numbers(finished.out)
+
+
+def test_blocks_that_lack_a_modality_are_harmonized_like_the_whole(finished, tmp_path, monkeypatch):
+    monkeypatch.setattr(models, "BLOCK_CELLS", 7 * 66)
+    cohort, model = load_cohort(finished.study), load_model(finished.out)
+    fc = cohort.edges["fc"].astype(np.float32)
+    fc[:9] = np.nan
+    cohort = cohort.with_edges("fc", fc)
+
+    found, expected = models.harmonize_to_disk(model, cohort, tmp_path), model.transform(cohort)
+
+    assert found.scans.equals(expected.scans)
+    for modality in ("sc", "fc"):
+        np.testing.assert_array_equal(found.edges[modality], expected.edges[modality], strict=True)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Other systems may keep the pages.")
+def test_the_pages_of_a_large_file_are_handed_back(tmp_path, monkeypatch):
+    monkeypatch.setattr(mapping, "LARGE_FILE_BYTES", 2**20)
+    np.ones(2**23).tofile(tmp_path / "ones")
+    with (tmp_path / "ones").open("rb") as file:
+        ones = np.frombuffer(mapping.map_file(file))
+    assert ones.sum() == 2**23
+    before = psutil.Process().memory_info().rss
+
+    mapping.release_pages()
+
+    assert before - psutil.Process().memory_info().rss > 0.9 * ones.nbytes
+    assert ones.sum() == 2**23
+    assert not ones.flags.writeable
+
+
+def test_a_finished_run_keeps_no_copy_of_the_matrices_and_a_rerun_fits_nothing(
+    finished, run, tmp_path, monkeypatch
+):
+    arguments = finished.study, tmp_path / "out", "participant", "--target", "none", "--export", "npz"
+    assert run(*arguments)[0] == 0
+    expected, work = numbers(tmp_path / "out"), tmp_path / "out/.connharm"
+    names = {path.name for path in work.rglob("*")}
+    assert "fit.archive" in names
+    assert not names & {"connectomes.archive", "cohort.archive", "harmonized.archive", "connectomes.npz"}
+
+    applied, apply = [], ApplyModel._run_step
+    monkeypatch.setattr(ApplyModel, "_run_step", lambda *given: applied.append(1) or apply(*given))
+    monkeypatch.setattr(FitHarmonizers, "_run_step", lambda *given: pytest.fail("It was fitted again."))
+    assert run(*arguments)[0] == 0
+    assert applied
+    assert numbers(tmp_path / "out") == expected
+
+
+def test_harmonized_fc_is_written_with_six_decimals_and_reads_back_exactly(finished):
+    text = next(finished.out.glob("sub-001/*/func/*harmonized_relmat.tsv")).read_text()
+    expected = load_model(finished.out).transform(load_cohort(finished.study))
+
+    assert max(map(len, re.findall(r"\.(\d+)", text))) == 6
+    np.testing.assert_array_equal(matrices(finished.out, "harmonized", "func"), expected.fc)
+
+
+@pytest.mark.parametrize("options", [[], ["--dry-run"], ["--participant-label", "001"]])
+def test_a_run_that_cannot_fit_is_refused_with_its_need(finished, run, tmp_path, options):
+    status, stderr = run(finished.study, tmp_path / "out", "participant", "--mem", "300M", *options)
+
+    assert status == 2
+    assert re.search(r"About 0\.6 GB of memory .* --mem allows 0\.3 GB.* --mem 1G", " ".join(stderr.split()))
+    assert not (tmp_path / "out").exists()
+
+
+def test_without_the_option_the_limit_is_the_machines(finished, run, tmp_path, monkeypatch):
+    monkeypatch.setattr(memory, "available_memory_gb", lambda: 0.5)
+
+    status, stderr = run(finished.study, tmp_path / "out", "participant")
+
+    assert status == 2
+    assert "30 scans of 12 regions, but this machine or job has 0.5 GB" in " ".join(stderr.split())
+
+
+def test_the_need_grows_with_the_study_and_limits_the_workers(finished, tmp_path):
+    plan = make_plan(Settings(finished.study, tmp_path / "out", "group", nprocs=8, mem_gb=4))
+    n_scans = 1_000_000
+    scans = plan.scans.iloc[[0] * n_scans].assign(average_id=range(n_scans))
+    small, large = MemoryNeeds.of(plan), MemoryNeeds.of(replace(plan, scans=scans))
+
+    assert large.step_gb - small.step_gb > n_scans * 66 * (4 + 8) / 2**30  # SC counts and FC, once
+    assert (small.count_workers(plan.settings), large.count_workers(plan.settings)) == (5, 1)
