@@ -20,6 +20,7 @@ from bids_connharm.workflows.plan.base import Plan
 MAX_SOURCES_TRIED = 5  # In looking for a readable connectome, to learn the size of the atlas.
 SINGLE, DOUBLE = 4, 8  # bytes
 HELD_OUT_COPIES = 8  # of the scans on which harmonization is scored, with their views
+SCAN_BYTES = 50_000  # Each scan's rows in tables, and copies of the samples of its edges that QC compares.
 
 
 @dataclass(frozen=True)
@@ -63,8 +64,12 @@ class MemoryNeeds:
             )
 
     def count_workers(self, settings: Settings) -> int:
-        """The workers for which there are both CPUs and memory. An idle one keeps its libraries."""
-        return max(1, min(count_workers(settings), int(workers_gb(settings) / self.step_gb)))
+        """The workers for which there are both CPUs and memory.
+
+        nipype limits the large steps that run at once. Each other worker keeps its libraries, even if idle.
+        """
+        n_large, rest_gb = divmod(workers_gb(settings), self.step_gb)
+        return min(count_workers(settings), int(n_large + rest_gb // LIBRARIES_GB)) if n_large > 0 else 1
 
 
 def _first_readable(plan: Plan, modality: Modality) -> Connectome | None:
@@ -79,9 +84,10 @@ def _largest_step_bytes(plan: Plan, n_scans: int, examples: list[Connectome]) ->
     n_edges, n_modalities = examples[0].atlas.n_edges, len(examples)
     n_cells, widths = n_scans * n_edges, [one.edges.itemsize for one in examples]
     pooling = n_cells * sum(widths) * (2 if plan.settings.exclude_flagged else 1)
-    # A fit copies the scans if it leaves some out, and that of FC also holds their logarithms.
-    fitting = n_cells * max(one.edges.itemsize + SINGLE * (one.modality == "fc") for one in examples)
-    scoring = fitting / 2 + min(n_scans / 2, MAX_SCANS) * n_edges * HELD_OUT_COPIES * DOUBLE
+    # Scoring fits on a copy of half of the scans, and on FC's logarithms.
+    half = n_cells / 2 * max(one.edges.itemsize + SINGLE * (one.modality == "fc") for one in examples)
+    scoring = half + min(n_scans / 2, MAX_SCANS) * n_edges * HELD_OUT_COPIES * DOUBLE
     # A fold holds its scans and their features. A small one holds them twice, in double precision.
     folds = n_modalities * max(n_cells * 2 * SINGLE, min(n_cells, MAX_DOUBLE_CELLS) * (2 * DOUBLE + SINGLE))
-    return max(pooling, fitting, scoring, folds if plan.target or "folds" in plan.settings.export else 0)
+    has_folds = plan.target or "folds" in plan.settings.export
+    return max(pooling, scoring, folds if has_folds else 0) + n_scans * SCAN_BYTES

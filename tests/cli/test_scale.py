@@ -8,8 +8,9 @@ import numpy as np
 import psutil
 import pytest
 
-from bids_connharm import load_cohort, load_model
+from bids_connharm import Atlas, load_cohort, load_model
 from bids_connharm.config import Settings
+from bids_connharm.core.connectome import Connectome
 from bids_connharm.workflows import make_plan, mapping, memory
 from bids_connharm.workflows.interfaces.harmonization import ApplyModel, FitHarmonizers
 from bids_connharm.workflows.memory import MemoryNeeds
@@ -100,11 +101,25 @@ def test_without_the_option_the_limit_is_the_machines(finished, run, tmp_path, m
     assert "30 scans of 12 regions, but this machine or job has 0.5 GB" in " ".join(stderr.split())
 
 
-def test_the_need_grows_with_the_study_and_limits_the_workers(finished, tmp_path):
-    plan = make_plan(Settings(finished.study, tmp_path / "out", "group", nprocs=8, mem_gb=4))
-    n_scans = 1_000_000
+def test_the_need_covers_the_edges_of_the_whole_study(finished, tmp_path, monkeypatch):
+    plan = make_plan(Settings(finished.study, tmp_path / "out", "group"))
+    n_scans, atlas = 10_000, Atlas("large", tuple(map(str, range(200))))
+    monkeypatch.setattr(
+        memory,
+        "read_connectome",
+        lambda source: Connectome(source.modality, atlas, "weight", np.zeros(atlas.n_edges)),
+    )
     scans = plan.scans.iloc[[0] * n_scans].assign(average_id=range(n_scans))
-    small, large = MemoryNeeds.of(plan), MemoryNeeds.of(replace(plan, scans=scans))
 
-    assert large.step_gb - small.step_gb > n_scans * 66 * (4 + 8) / 2**30  # SC counts and FC, once
-    assert (small.count_workers(plan.settings), large.count_workers(plan.settings)) == (5, 1)
+    needs = MemoryNeeds.of(replace(plan, scans=scans))
+
+    stored_gb = n_scans * atlas.n_edges * 2 * 8 / 2**30
+    assert stored_gb + 0.6 < needs.step_gb < 2 * stored_gb
+    assert needs.work == "10,000 scans of 200 regions"
+
+
+@pytest.mark.parametrize(("mem_gb", "expected"), [(2.1, 1), (2.9, 1), (3.1, 2), (4.5, 2), (5.7, 4), (64, 8)])
+def test_no_more_workers_start_than_fit_beside_the_large_steps(tmp_path, mem_gb, expected):
+    settings = Settings(tmp_path, tmp_path, "group", nprocs=8, mem_gb=mem_gb)
+
+    assert MemoryNeeds(2, "a study").count_workers(settings) == expected
