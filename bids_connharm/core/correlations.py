@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import numpy as np
+from scipy.linalg import eigh
 from numpy.typing import ArrayLike
 
 PSD_TOLERANCE = 1e-6
@@ -25,6 +26,11 @@ def definite_sign(measure: str | None) -> int:
     Negated partial correlations are a precision matrix scaled to a unit diagonal.
     """
     return -1 if measure == "partial" else 1
+
+
+def eigenpairs(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Of one symmetric matrix. Unlike NumPy's, this keeps single precision, which takes half the time."""
+    return eigh(matrix, driver="evd", check_finite=False)
 
 
 def spectral(matrices: np.ndarray, function: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:

@@ -6,8 +6,8 @@ from typing import Self
 import numpy as np
 from scipy.linalg.lapack import dpotrf
 
-from bids_connharm.core.correlations import PSD_TOLERANCE, spectral
-from bids_connharm.core.edges import blocks, count_regions, to_edges, to_matrices
+from bids_connharm.core.correlations import PSD_TOLERANCE, eigenpairs, spectral
+from bids_connharm.core.edges import blocks, to_edges, to_matrices
 from bids_connharm.core.state import EDGES, VALUE, Array, State, Stateful
 
 # The weight of the identity in shrunk FC, and so the least eigenvalue that a valid matrix can then have.
@@ -21,6 +21,11 @@ def mean_edges(edges: np.ndarray) -> np.ndarray:
         total += np.nansum(edges[rows], axis=0, dtype=float)
         count += np.isfinite(edges[rows]).sum(0)
     return total / np.maximum(count, 1)
+
+
+def total_variance(features: np.ndarray) -> float:
+    """The sum of the columns' variances, with no copy of all the features."""
+    return float(sum(features[:, part].var(0).sum() for part in blocks(*features.shape[::-1])))
 
 
 def impute_edges(edges: np.ndarray, mean: np.ndarray) -> np.ndarray:
@@ -90,11 +95,11 @@ class TangentSpace(Stateful):
 
     def transform(self, fc: np.ndarray) -> np.ndarray:
         """Upper triangles of the tangent matrices, of shape (n_scans, n_edges), in single precision."""
-        features = np.empty(fc.shape, np.float32)
-        for rows in blocks(len(fc), count_regions(fc.shape[1]) ** 2, 2**19):
-            whitened = self.whitener @ shrink_to_identity(impute_edges(fc[rows], self.mean)) @ self.whitener
-            tangent = spectral(whitened, lambda eigenvalues: np.log(eigenvalues.clip(self.floor)))
-            features[rows] = to_edges(tangent)
+        features, whitener = np.empty(fc.shape, np.float32), self.whitener.astype(np.float32)
+        for row, edges in enumerate(fc):
+            matrix = shrink_to_identity(impute_edges(edges, self.mean).astype(np.float32))
+            values, vectors = eigenpairs(whitener @ matrix @ whitener)
+            features[row] = to_edges((vectors * np.log(values.clip(self.floor))) @ vectors.T)
         return features
 
 

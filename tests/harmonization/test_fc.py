@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.linalg import logm
 
 from bids_connharm import Cohort, make_harmonizer, simulate_study
-from bids_connharm.core.correlations import unit_diagonal
+from bids_connharm.core.correlations import eigenpairs, unit_diagonal
 from bids_connharm.core.edges import to_edges, to_matrices
 from bids_connharm.evaluation.harmonization.views import fc_views
 from bids_connharm.harmonization.bayes import geometry
@@ -91,7 +91,7 @@ def test_the_coordinates_are_the_matrix_logarithm_and_can_be_undone():
     logarithm = geometry.from_cells(model._logarithm(matrix, 0))
 
     assert_allclose(logarithm, logm(to_matrices(edges, 1 + geometry.RIDGE)), atol=1e-5)
-    assert_allclose(geometry.to_correlations(*geometry.eigenpairs(logarithm)), edges, atol=1e-4)
+    assert_allclose(geometry.to_correlations(*eigenpairs(logarithm)), edges, atol=1e-4)
 
 
 @pytest.mark.parametrize("n_regions", [10, 100, 600])

@@ -7,7 +7,7 @@ import numpy as np
 from bids_connharm.core.cohort import Cohort
 from bids_connharm.core.state import VALUE, ListOf, OneOf, Part, State
 from bids_connharm.diagnosis.base import Classifier
-from bids_connharm.diagnosis.features import LogWeights, TangentSpace
+from bids_connharm.diagnosis.features import LogWeights, TangentSpace, total_variance
 from bids_connharm.diagnosis.ridge import LinearHead
 from bids_connharm.diagnosis.site_offsets import HeldOutScores
 from bids_connharm.diagnosis.target import TrainingLabels
@@ -54,7 +54,7 @@ class TangentScRidge(Classifier):
             for modality, edges in cohort.edges.items()
         ]
         by_modality = self._features_by_modality(cohort)
-        self.scales_ = [float(np.sqrt(features.var(0).sum())) or 1.0 for features in by_modality]
+        self.scales_ = [total_variance(features) ** 0.5 or 1.0 for features in by_modality]
         features = self._scale_and_join(by_modality)
         self.head_, solution = LinearHead.fit(features, labels)
         return HeldOutScores(solution.held_out, self.head_.scores(features), labels)

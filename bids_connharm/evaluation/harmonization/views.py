@@ -4,9 +4,8 @@ Each view has shape (n_scans, n_features). The graph metrics of SC are views too
 """
 
 import numpy as np
-from scipy.linalg import eigh
 
-from bids_connharm.core.correlations import completed, spectral, unit_diagonal
+from bids_connharm.core.correlations import completed, eigenpairs, spectral, unit_diagonal
 from bids_connharm.core.edges import count_regions, to_edges, to_matrices
 
 SPECTRUM_FLOOR = 0.05  # added before the logarithm, since most FC has eigenvalues of zero
@@ -34,11 +33,11 @@ def fc_views(edges: np.ndarray, mean_edges: np.ndarray) -> dict[str, np.ndarray]
     tangent, partial = np.empty((2, *edges.shape))
     spectrum = np.empty((len(edges), count_regions(edges.shape[1])))
     for row, scan in enumerate(edges):
-        values, vectors = eigh(completed(to_matrices(scan.astype(np.float32))), driver="evd")
+        values, vectors = eigenpairs(completed(to_matrices(scan.astype(np.float32))))
         spectrum[row] = np.log(values.clip(0) + SPECTRUM_FLOOR)
         partial[row] = -to_edges(unit_diagonal((vectors / _halfway(values)) @ vectors.T))
         root = whitening @ (vectors * np.sqrt(_halfway(values)))
-        values, vectors = eigh(root @ root.T, driver="evd")
+        values, vectors = eigenpairs(root @ root.T)
         tangent[row] = to_edges((vectors * np.log(values)) @ vectors.T)
     return {"tangent": tangent, "partial": partial, "spectrum": spectrum}
 

@@ -8,7 +8,7 @@ from typing import cast
 import numpy as np
 from xxhash import xxh3_128_digest
 
-from bids_connharm.core.correlations import definite_sign, fisher_z
+from bids_connharm.core.correlations import definite_sign, eigenpairs, fisher_z
 from bids_connharm.core.edges import Modality, blocks, to_edges, to_matrices
 from bids_connharm.core.state import EDGES, DictOf, Part, State
 from bids_connharm.harmonization.base import Batch
@@ -175,7 +175,7 @@ class BayesFC(BayesHarmonizer):
         adjusted = np.empty(batch.edges.shape)
         for row, (log, site) in enumerate(zip(self._logarithms(batch), batch.sites, strict=True)):
             cells = self._moved("cells", log, site)
-            values, vectors = geometry.eigenpairs(geometry.from_cells(cells))
+            values, vectors = eigenpairs(geometry.from_cells(cells))
             values = geometry.keeping_ties(values, self._moved("spectrum", values, site))
             adjusted[row] = definite_sign(self.measure_) * geometry.to_correlations(values, vectors)
         adjusted[np.isnan(batch.edges)] = np.nan
@@ -204,7 +204,7 @@ class BayesFC(BayesHarmonizer):
 
         Large eigenvalues are left for later, since they also hold the site's offset in the cells.
         """
-        values, vectors = geometry.eigenpairs(matrix)
+        values, vectors = eigenpairs(matrix)
         weights, values = (1 + geometry.RIDGE - values).clip(0, 1), np.log(values)
         moved = values + weights * (self._moved("floor", values, site) - values)
         return geometry.to_cells((vectors * geometry.keeping_ties(values, moved)) @ vectors.T)

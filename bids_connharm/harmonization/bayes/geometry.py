@@ -9,7 +9,7 @@ from itertools import combinations_with_replacement
 import numpy as np
 from scipy.linalg import eigh
 
-from bids_connharm.core.correlations import unit_diagonal
+from bids_connharm.core.correlations import eigenpairs, unit_diagonal
 from bids_connharm.core.edges import count_regions, to_edges, to_matrices
 from bids_connharm.harmonization.bayes.estimates import SiteEstimates
 from bids_connharm.harmonization.bayes.shrinkage import shrink_means
@@ -50,10 +50,6 @@ def _with_predicted_regions(matrix: np.ndarray, missing: np.ndarray, mean: np.nd
 
 def eigenvalues(matrix: np.ndarray) -> np.ndarray:
     return eigh(matrix, eigvals_only=True, driver="evd", check_finite=False)
-
-
-def eigenpairs(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    return eigh(matrix, driver="evd", check_finite=False)
 
 
 def keeping_ties(values: np.ndarray, moved: np.ndarray) -> np.ndarray:
