@@ -5,12 +5,13 @@ import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import psutil
 
 
 def time_command(study, *options):
-    """Seconds, and the peak memory in GB of all the command's processes together, mapped files included."""
+    """Seconds, the peak resident memory in GB of all its processes together, and the output's MB on disk."""
     with tempfile.TemporaryDirectory() as output, tempfile.TemporaryFile() as log:
         command = [sys.executable, "-m", "bids_connharm", study, output, "participant", *options]
         start, peak = time.perf_counter(), 0
@@ -23,4 +24,6 @@ def time_command(study, *options):
         if process.returncode:
             log.seek(0)
             raise subprocess.SubprocessError(log.read().decode())
-        return time.perf_counter() - start, peak / 2**30
+        seconds = time.perf_counter() - start
+        n_bytes = sum(512 * path.stat().st_blocks for path in Path(output).rglob("*"))
+        return seconds, peak / 2**30, n_bytes / 2**20

@@ -18,12 +18,12 @@ def command(*arguments):
 
 
 def run():
-    rows = [("--help", best_time(lambda: command("--help")), None)]
+    rows = [("--help", best_time(lambda: command("--help")))]
     with tempfile.TemporaryDirectory() as folder:
-        rows.append(("demo", best_time(lambda: command("demo", f"{folder}/demo", "--nprocs", "2"), 1), None))
+        rows.append(("demo", best_time(lambda: command("demo", f"{folder}/demo", "--nprocs", "2"), 1)))
         for name, options in RUNS:
             study = Path(folder, name)
             if not study.exists():
                 reference_tool("make_study").write(reference_tool("study").load(name), study)
             rows.append((" ".join([name, *options]), *time_command(study, "--nprocs", "2", *options)))
-    return {"The command on two cores": pd.DataFrame(rows, columns=["run", "seconds", "GB"])}
+    return {"The command on two cores": pd.DataFrame(rows, columns=["run", "seconds", "GB", "output, MB"])}

@@ -68,7 +68,7 @@ def peer_script(study):
 
 def run():
     with sc_study(1000) as study:
-        seconds, memory = time_command(study, "--nprocs", "1")
+        seconds, memory, _ = time_command(study, "--nprocs", "1")
         rest, graph = peer_script(study)
     peer = rest + 2 * 1000 * graph
     row = {

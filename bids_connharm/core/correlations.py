@@ -3,8 +3,8 @@
 from collections.abc import Callable
 
 import numpy as np
-from scipy.linalg import eigh
 from numpy.typing import ArrayLike
+from scipy.linalg import eigh
 
 PSD_TOLERANCE = 1e-6
 MAX_CORRELATION = 1 - 1e-6
