@@ -96,6 +96,18 @@ def test_only_clear_winners_are_in_bold(study):
     ]
 
 
+def test_a_study_without_retests_shows_no_retest_and_scales_its_radar_without_one(study, monkeypatch):
+    drawn = []
+    monkeypatch.setattr(
+        "bids_connharm.reports.sections.scores.radar_plot", lambda table, *_: drawn.append(table)
+    )
+    paired = study[0]["paired_scores"].assign(scaled=lambda table: 0.5 + table["scaled"] / 2)
+    table, _ = harmonization_scores(ResultTables({"paired_scores": paired}), "sc")
+
+    assert "Retest" not in table.frame
+    assert list(drawn[0].loc["Edge error"].agg(["min", "max"])) == [0, 1]
+
+
 def test_every_table_that_a_caption_names_exists(study, report):
     assert set(re.findall(r"group/(\w+)\.tsv", report)) <= set(study[0])
 

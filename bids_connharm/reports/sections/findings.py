@@ -145,7 +145,7 @@ def _tables(test: TermTest) -> Iterator[Table]:
         )
         frame = shown[[*labels, "contrast"]].rename(columns=lambda name: as_heading(name.removeprefix("n_")))
         frame["Effect, in SD"] = [score_cell(size) for size in sizes.to_dict("records")]
-        for column in shown.columns.intersection(["p_fdr", "p_fwe", "p_tfnbs"]):
+        for column in shown.columns.intersection(list(CORRECTIONS)):
             frame[column] = [Cell(p, format=".2g") for p in shown[column]]
         caption = f"{len(shown)} of {format_count(len(rows), 'finding')}, with uncorrected 95% intervals."
         yield Table(f"{title}: {test.title}", frame, caption, [f"test_{name}"], collapsed=name != "edges")

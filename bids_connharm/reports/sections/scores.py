@@ -172,6 +172,10 @@ def _radar(paired: pd.DataFrame) -> Iterator[Chart]:
     scaled = scaled.dropna(how="all").rename(index=labels, columns=_BOUND_LABELS)
     if len(scaled) < 3:
         return
+    # The table's scaling includes the retest bound, even where that is not shown.
+    spans = scaled.max(axis="columns") - scaled.min(axis="columns")
+    stretched = scaled.sub(scaled.min(axis="columns"), axis="index").div(spans, axis="index")
+    scaled = stretched.fillna(1).where(scaled.notna())
     bounds = {_BOUND_LABELS[UNHARMONIZED]: GREY, _BOUND_LABELS["retest"]: INK}
     methods = [method for method in scaled if method not in bounds]
     colours = colours_in_order(methods, [colour for colour in PALETTE if colour != INK])
