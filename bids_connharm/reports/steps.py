@@ -112,8 +112,8 @@ def _harmonization(scans: pd.DataFrame, run: RunRecord, descriptions: Mapping[st
         method, measure = run["harmonizers"][modality], measures.get(modality)
         yield f"{modality.upper()} was harmonized with the {method} method. {descriptions[modality]}"
         yield from describe_repairs(string_column(scans, f"{modality}_notes"), definite_sign(measure))
-        if measure == "count":
-            yield "Counts were rounded to whole numbers."
+        if modality == "sc" and "sc_total" in scans and (scans["sc_total"] % 1 == 0).any():
+            yield "Scans that held whole numbers were rounded to whole numbers again."
 
 
 def _evaluation(tables: ResultTables, run: RunRecord) -> Iterator[str]:

@@ -111,6 +111,14 @@ def test_methods_say_what_was_left_alone_and_what_a_saved_model_did(study):
     assert "predicted diagnosis. Two. Its predictions were not validated on these scans." in text
 
 
+@pytest.mark.parametrize(("total", "is_rounded"), [(120.0, True), (0.7, False)])
+def test_rounding_is_stated_only_if_the_counts_were_whole(total, is_rounded):
+    run = {"harmonizers": {"sc": "combat"}, "measures": {"sc": "count"}, "reference_site": None}
+    text = " ".join(describe_steps({"scans": pd.DataFrame({"sc_total": [total]})}, run, {"sc": ""}))
+
+    assert ("rounded" in text) == is_rounded
+
+
 def test_one_site_has_no_step_between_sites(study):
     tables, run = study
     tables = {name: tables[name] for name in ("scans", "diagnosis_metrics", "diagnosis_tests")}
