@@ -61,7 +61,7 @@ def _check_age_units(ages: pd.Series, groups: pd.Series) -> None:
 
 
 def _check_sex_codes(column: pd.Series) -> None:
-    values = set(as_categories(column).dropna())
+    values = set(as_categories(column).dropna().unique())
     if any(map(is_code, values)) and values & {"male", "female"}:
         raise InputError(
             f"Column {column.name} holds both codes and words ({listing(sorted(values))}), and nothing says "
@@ -70,7 +70,7 @@ def _check_sex_codes(column: pd.Series) -> None:
 
 
 def _check_shared_codes(column: pd.Series, groups: pd.Series) -> None:
-    values = {group: set(cells) for group, cells in as_categories(column).dropna().groupby(groups)}
+    values = {group: set(cells.unique()) for group, cells in as_categories(column).dropna().groupby(groups)}
     for (first, ours), (second, theirs) in combinations(values.items(), 2):
         if _codings_differ(ours, theirs):
             raise InputError(

@@ -36,7 +36,7 @@ def check_design(
     whether its regression has the target, and the visit without being asked.
     """
     require_columns(scans, [*covariates, *([target] if target else []), *(fit_on or {})])
-    sites = sorted(set(scans["site"]))
+    sites = sorted(scans["site"].unique())
     if reference_site is not None and reference_site not in sites:
         raise InputError(f"There is no site {reference_site} to use as reference, only {listing(sites, 60)}.")
     if target in covariates:

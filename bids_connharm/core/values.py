@@ -95,7 +95,8 @@ def as_numbers(column: pd.Series, usual_range: tuple[float, float] | None = None
     With the ``usual_range`` that a model was fitted on, each cell is read without regard to the others.
     """
     numbers = _written_numbers(column)
-    return numbers.mask(numbers.isin(_missing_codes(numbers, usual_range)))
+    codes = _missing_codes(numbers, usual_range)
+    return numbers.mask(numbers.isin(codes)) if codes else numbers
 
 
 def is_far_outside(number: float, low: float, high: float) -> bool:
@@ -106,7 +107,7 @@ def is_far_outside(number: float, low: float, high: float) -> bool:
 
 def _missing_codes(numbers: pd.Series, usual_range: tuple[float, float] | None = None) -> list[float]:
     """The codes for a missing value that a column holds."""
-    is_candidate = numbers.isin(MISSING_CODES)
+    is_candidate = np.isin(numbers.to_numpy(), MISSING_CODES)
     if not is_candidate.any():
         return []
     # -1 is mostly real, and then shows the range as any other value does.
@@ -136,8 +137,8 @@ def note_missing_codes(column: pd.Series) -> list[str]:
 
 def _written_numbers(column: pd.Series) -> pd.Series:
     if pd.api.types.is_numeric_dtype(column):
-        numbers = column.astype(float)
-        return numbers.where(np.isfinite(numbers))
+        numbers = column.to_numpy(float, na_value=np.nan)
+        return pd.Series(np.where(np.isfinite(numbers), numbers, np.nan), column.index, name=column.name)
     codes, cells = _number_cells(column)
     _require_unambiguous(sorted(set(filter(None, cells))), column.name)
     numbers = np.array([parse_number(cell) if cell else np.nan for cell in cells], float)
@@ -146,8 +147,8 @@ def _written_numbers(column: pd.Series) -> pd.Series:
 
 def _number_cells(column: pd.Series) -> tuple[np.ndarray, list[str]]:
     """A code for each cell, and the text of each code: that of a number, or else empty."""
-    codes, distinct = pd.factorize(column.astype("str").fillna(""))
-    cells = (cell.strip().removesuffix("+") for cell in distinct)
+    codes, distinct = _distinct_cells(column)
+    cells = (cell.removesuffix("+") for cell in [*distinct, ""])
     return codes, [cell if _is_finite_number(cell) else "" for cell in cells]
 
 
@@ -187,11 +188,17 @@ def category_name(cell: str, column_name: object) -> str:
 
 def as_categories(column: pd.Series) -> pd.Series:
     """A study table's column as the names of its categories, with NaN for missing."""
-    cells = column.astype("str").str.strip()
-    distinct = cells.dropna().unique().tolist()
+    codes, distinct = _distinct_cells(column)
     missing = MISSING_AMONG_NUMBERS if _is_mostly_numbers(distinct) else _missing_categories(column.name)
-    names = {cell: category_name(cell, column.name) for cell in distinct if cell.casefold() not in missing}
-    return cells.map(names).mask(_has_missing_code(column)).astype("str")
+    names = [None if cell.casefold() in missing else category_name(cell, column.name) for cell in distinct]
+    values = pd.array(names, "str").take(np.where(_has_missing_code(column), -1, codes), allow_fill=True)
+    return pd.Series(values, column.index, name=column.name)
+
+
+def _distinct_cells(column: pd.Series) -> tuple[np.ndarray, list[str]]:
+    """A code for each cell, which is -1 for NaN, and the stripped text of each code."""
+    codes, distinct = pd.factorize(column.astype("str"))
+    return codes, [cell.strip() for cell in distinct.tolist()]
 
 
 def _missing_categories(column_name: object) -> frozenset[str]:
@@ -200,14 +207,15 @@ def _missing_categories(column_name: object) -> frozenset[str]:
 
 def _has_missing_code(column: pd.Series) -> pd.Series:
     """Which cells hold a code for a missing value, in a column of numbers, words or both."""
-    cells = column.astype("str").str.strip()
-    distinct = cells.dropna().unique()
-    parsed = {cell: parse_number(cell) for cell in distinct}
-    numbers = cells.map(parsed).astype(float)
+    codes, distinct = _distinct_cells(column)
+    parsed = [parse_number(cell) for cell in distinct]
+    if set(parsed).isdisjoint(MISSING_CODES):
+        return pd.Series(False, column.index)
+    numbers = pd.Series(np.array([*parsed, None], float)[codes], column.index, name=column.name)
     if isinstance(column.dtype, pd.CategoricalDtype):  # Declared categories may include a real 99 or 999.
         return numbers.isin(_missing_codes(numbers)) & (numbers < 0)
     is_long_code = numbers.isin(MISSING_CODES) & (numbers.abs() >= 99)
-    if None in parsed.values() and is_long_code.sum() == numbers.count():  # They are the only numbers.
+    if None in parsed and is_long_code.sum() == numbers.count():  # They are the only numbers.
         return is_long_code
     return numbers.isin(_missing_codes(numbers))
 
