@@ -15,7 +15,7 @@ from bids_connharm.harmonization.autoencoders.network import SiteAutoencoder
 from bids_connharm.harmonization.autoencoders.recipes import PAPER
 from bids_connharm.harmonization.autoencoders.scaling import Scaling
 from bids_connharm.harmonization.autoencoders.training import BATCH_SIZE, make_optimizer, step
-from bids_connharm.harmonization.base import Batch
+from bids_connharm.harmonization.batch import Batch
 
 N_REGIONS, N_SITES, DENSITY = 274, 4, 0.3
 # ChebConv holds a message for each edge and channel: 1.5 GB in one layer at the full batch.

@@ -32,47 +32,15 @@ from bids_connharm.core.state import (
     State,
     Stateful,
 )
+from bids_connharm.harmonization.batch import Batch, edge_occurrence
 from bids_connharm.harmonization.compatibility import (
     require_compatible_sites,
     require_compatible_with,
     summarize_reference,
 )
-from bids_connharm.harmonization.levels import FAILED_SCAN_RATIO, SiteLevels, overall_levels, shift_levels
+from bids_connharm.harmonization.levels import SiteLevels, overall_levels, shift_levels
+from bids_connharm.harmonization.shared_steps import FAILED_SCANS_NOTE, scans_with, shared_steps
 from bids_connharm.harmonization.validity import write_valid_fc, write_valid_sc
-
-# At a smaller site every edge counts as occurring, since the pattern of absent edges would be one person's.
-MIN_PEOPLE_FOR_ABSENCE = 3
-FAILED_SCANS_NOTE = "Scans left out of the fit for an extreme total weight"
-
-
-@dataclass(frozen=True, eq=False)
-class Batch:
-    """Scans of one modality, in the form in which a harmonization method receives them.
-
-    Attributes
-    ----------
-    edges : ndarray of shape (n_scans, n_edges)
-        Weights or correlations, with NaN for missing. Counts are in single precision. Methods must not
-        modify this array.
-    sites : ndarray of shape (n_scans,)
-        The position of each scan's site in the harmonizer's ``modelled_sites_``.
-    covariates : ndarray of shape (n_scans, n_terms)
-        Standardized regressors, with no intercept. In ``transform`` there are only those of
-        ``transform_columns``.
-    scans : pandas.DataFrame
-        The study table. It includes the target only while a harmonizer that protects it is being fitted.
-    """
-
-    edges: np.ndarray
-    sites: np.ndarray
-    covariates: np.ndarray
-    scans: pd.DataFrame
-
-    def __len__(self) -> int:
-        return len(self.sites)
-
-    def take(self, rows: slice | np.ndarray) -> "Batch":
-        return Batch(self.edges[rows], self.sites[rows], self.covariates[rows], self.scans.iloc[rows])
 
 
 @dataclass(repr=False, eq=False)
@@ -375,7 +343,7 @@ class Harmonizer(Stateful, BaseEstimator):
         model = deepcopy(self)  # Work on a copy, so that an error leaves this harmonizer unchanged.
         model.notes_ += [found.message for found in check_new_sites(cohort.scans, fit_on)]
         if fit_on != self.fit_on:
-            model.notes_.append(f"Site {listing(cohort.sites)} was added from {_scans_with(fit_on)}.")
+            model.notes_.append(f"Site {listing(cohort.sites)} was added from {scans_with(fit_on)}.")
         cohort, _ = model._register_sites(cohort.take(matching(cohort.scans, fit_on)), self.min_people)
         model.active_ = len(model.modelled_sites_) > 1
         if len(cohort):
@@ -479,31 +447,7 @@ class Harmonizer(Stateful, BaseEstimator):
             ``[@key]`` form. The repairs of single scans are in the notes that :meth:`transform` writes.
         """
         check_is_fitted(self)
-        sentences = list(self._steps()) if self.active_ else []
-        correction = "one factor on all weights" if self.modality == "sc" else "one shift of all Fisher z"
-        if self.active_ and self.modality == "sc" and not self.models_presence:
-            sentences.append("Absent edges stayed absent.")
-        n_not_estimable = (self.occurs_ & ~self.estimable_.any(0)).sum()
-        if n_not_estimable:
-            where = "at one site alone" + (", or not at the reference" if self.reference_name else "")
-            sentences.append(
-                f"Edges that occurred {where} ({n_not_estimable}) got only a correction of the site's "
-                f"overall level, by {correction}."
-            )
-        if any(note.startswith(FAILED_SCANS_NOTE) for note in self.notes_):
-            sentences.append(
-                f"Scans whose total weight was over {FAILED_SCAN_RATIO} times above or below their site's "
-                "median were left out of the fit."
-            )
-        small_sites = [site for site in self.sites_ if site not in self.modelled_sites_]
-        if small_sites:
-            sentences.append(
-                f"At sites with fewer than {self.min_people} people to fit on ({', '.join(small_sites)}), "
-                f"only the overall level was corrected, by {correction}."
-            )
-        if self.fit_on:
-            sentences.append(f"The fit used only {_scans_with(self.fit_on)}.")
-        return " ".join(sentences)
+        return " ".join([*(self._steps() if self.active_ else ()), *shared_steps(self)])
 
     def tables(self) -> dict[str, pd.DataFrame]:
         """Tabulate the fit.
@@ -615,24 +559,10 @@ class Harmonizer(Stateful, BaseEstimator):
         return cohort.take(rows), levels[rows]
 
     def _occurrence(self, data: Batch) -> np.ndarray:
-        """Find whether each edge occurs at each site of ``data``, as shape (n_sites, n_edges).
-
-        An SC edge occurs if some scan has a positive weight on it, and an FC edge if some scan has a value.
-        """
-        by_site = []
-        for site, n_people in people_by_site(data.scans).items():
-            rows = np.flatnonzero(data.scans["site"] == site)
-            maxima, n_missing = _maxima_and_missing(data.edges, rows)
-            occurs = maxima > 0 if self.modality == "sc" else ~np.isnan(maxima)
-            by_site.append(occurs | (n_people < MIN_PEOPLE_FOR_ABSENCE))
-            n_mostly_missing = (n_missing > len(rows) / 2).sum()
-            if n_mostly_missing and self.active_:
-                self.notes_.append(
-                    f"{n_mostly_missing} {self.modality.upper()} edges are missing in most scans of site "
-                    f"{site}. Their site effects rest on the scans that have them, and on the site's other "
-                    "edges."
-                )
-        return np.array(by_site)
+        occurs, notes = edge_occurrence(data, self.modality)
+        if self.active_:
+            self.notes_ += notes
+        return occurs
 
     def _aligned(self, cohort: Cohort) -> Cohort:
         """Check a cohort, and return this modality alone, with the regions in the order of the fit."""
@@ -678,20 +608,3 @@ class Harmonizer(Stateful, BaseEstimator):
                 if to_adjust.any():
                     adjusted[to_adjust] = self._adjust(batch.take(to_adjust))
             yield rows, batch, shifts[rows], adjusted
-
-
-def _scans_with(values: Mapping[str, Any] | None) -> str:
-    return "the scans with " + " and ".join(f"{column} {value}" for column, value in (values or {}).items())
-
-
-def _maxima_and_missing(edges: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each edge's maximum over the scans ``rows`` (NaN if none has it), and in how many it is missing."""
-    maxima, n_missing = np.full(edges.shape[1], np.nan), np.zeros(edges.shape[1], int)
-    for part in blocks(len(rows), edges.shape[1], 2**19):
-        block = edges[rows[part]]
-        block_maxima = block.max(0)
-        if np.isnan(block_maxima).any():  # Only blocks with missing cells take the slower path.
-            block_maxima = np.fmax.reduce(block)
-            n_missing += np.isnan(block).sum(0)
-        maxima = np.fmax(maxima, block_maxima)
-    return maxima, n_missing

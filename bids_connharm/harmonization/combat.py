@@ -9,7 +9,8 @@ from numba import njit
 
 from bids_connharm.core.edges import blocks
 from bids_connharm.core.state import COVARIATE_EDGES, EDGES, SITE_EDGES, State
-from bids_connharm.harmonization.base import Batch, Harmonizer
+from bids_connharm.harmonization.base import Harmonizer
+from bids_connharm.harmonization.batch import Batch
 from bids_connharm.harmonization.regression import (
     TINY,
     covariate_slopes,

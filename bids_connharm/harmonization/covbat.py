@@ -9,7 +9,7 @@ import numpy as np
 from bids_connharm.core.edges import blocks
 from bids_connharm.core.errors import InputError
 from bids_connharm.core.state import EDGES, Array, State
-from bids_connharm.harmonization.base import Batch
+from bids_connharm.harmonization.batch import Batch
 from bids_connharm.harmonization.combat import ComBat, Moments
 from bids_connharm.harmonization.regression import from_linear_scale, reference_estimate, site_indicators
 

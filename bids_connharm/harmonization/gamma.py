@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from bids_connharm.core.state import COVARIATE_EDGES, EDGES, SITE_EDGES, State
-from bids_connharm.harmonization.base import Batch, Harmonizer
+from bids_connharm.harmonization.base import Harmonizer
+from bids_connharm.harmonization.batch import Batch
 from bids_connharm.harmonization.regression import (
     covariate_slopes,
     describe_support,

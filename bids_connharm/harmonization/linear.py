@@ -8,7 +8,8 @@ import pandas as pd
 
 from bids_connharm.core.errors import InputError, listing
 from bids_connharm.core.state import COVARIATE_EDGES, EDGES, SITE_EDGES, Array, Maybe, Part, Schema, State
-from bids_connharm.harmonization.base import Batch, Harmonizer
+from bids_connharm.harmonization.base import Harmonizer
+from bids_connharm.harmonization.batch import Batch
 from bids_connharm.harmonization.levels import overall_levels
 from bids_connharm.harmonization.protocols import ProtocolCoder, usable_parameters
 from bids_connharm.harmonization.regression import (

@@ -7,7 +7,8 @@ from typing import ClassVar
 import numpy as np
 
 from bids_connharm.core.state import COVARIATE_EDGES, EDGES, Array, State
-from bids_connharm.harmonization.base import Batch, Harmonizer
+from bids_connharm.harmonization.base import Harmonizer
+from bids_connharm.harmonization.batch import Batch
 from bids_connharm.harmonization.regression import (
     covariate_slopes,
     describe_linear_scale,

@@ -20,7 +20,7 @@ from bids_connharm.harmonization.autoencoders.augmentation import ScanSampler, a
 from bids_connharm.harmonization.autoencoders.network import SiteAutoencoder
 from bids_connharm.harmonization.autoencoders.scaling import Scaling
 from bids_connharm.harmonization.autoencoders.validation import hold_out, paired_rows
-from bids_connharm.harmonization.base import Batch
+from bids_connharm.harmonization.batch import Batch
 from bids_connharm.model import Model, load_model
 from bids_connharm.simulation.study import simulate_study
 from tests.harmonization._studies import N_REGIONS, assert_valid, at, study, touching, with_cells

@@ -9,7 +9,7 @@ from torch import Tensor
 from bids_connharm.core.folds import person_weights
 from bids_connharm.harmonization.autoencoders.network import SiteAutoencoder
 from bids_connharm.harmonization.autoencoders.scaling import NetworkInput
-from bids_connharm.harmonization.base import Batch
+from bids_connharm.harmonization.batch import Batch
 
 
 class TrainingBatch(NamedTuple):

@@ -25,7 +25,8 @@ from bids_connharm.harmonization.autoencoders.scaling import EDGE_FLOOR, Scaling
 from bids_connharm.harmonization.autoencoders.spread import Stretch
 from bids_connharm.harmonization.autoencoders.training import Trainer
 from bids_connharm.harmonization.autoencoders.validation import EVALUATION_BATCH_SIZE, hold_out, paired_rows
-from bids_connharm.harmonization.base import Batch, Harmonizer
+from bids_connharm.harmonization.base import Harmonizer
+from bids_connharm.harmonization.batch import Batch
 
 
 @dataclass(repr=False, eq=False)

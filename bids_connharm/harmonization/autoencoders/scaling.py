@@ -14,7 +14,7 @@ from bids_connharm.core.errors import InputError
 from bids_connharm.core.folds import person_weights
 from bids_connharm.core.state import SITE_EDGES, VALUE, Array, State, Stateful
 from bids_connharm.harmonization.autoencoders.recipes import Recipe
-from bids_connharm.harmonization.base import Batch
+from bids_connharm.harmonization.batch import Batch
 from bids_connharm.harmonization.regression import TINY, covariate_slopes, edge_blocks, site_indicators
 from bids_connharm.harmonization.validity import edges_of, empty_regions
 

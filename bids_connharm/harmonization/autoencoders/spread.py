@@ -11,7 +11,7 @@ from bids_connharm.core.edges import blocks
 from bids_connharm.core.state import SITE_EDGES, Array, State, Stateful
 from bids_connharm.harmonization.autoencoders.scaling import NetworkInput, Standardizer
 from bids_connharm.harmonization.autoencoders.validation import EVALUATION_BATCH_SIZE
-from bids_connharm.harmonization.base import Batch
+from bids_connharm.harmonization.batch import Batch
 
 MAX_PEOPLE = 128  # of each site, on whom the spread is measured
 

@@ -16,7 +16,7 @@ from bids_connharm.harmonization.autoencoders.checkpoints import Checkpoint
 from bids_connharm.harmonization.autoencoders.layers import reversal_strength
 from bids_connharm.harmonization.autoencoders.network import SiteAutoencoder
 from bids_connharm.harmonization.autoencoders.validation import ValidationLoss
-from bids_connharm.harmonization.base import Batch
+from bids_connharm.harmonization.batch import Batch
 
 logger = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from bids_connharm.core.edges import blocks
 from bids_connharm.core.folds import family_groups, grouped_folds
 from bids_connharm.harmonization.autoencoders.augmentation import ScanSampler, augmented
 from bids_connharm.harmonization.autoencoders.network import SiteAutoencoder, edge_error
-from bids_connharm.harmonization.base import Batch
+from bids_connharm.harmonization.batch import Batch
 
 # One fold is held out: an eighth of the people or, in a large study, about this many scans.
 MIN_FOLDS, MAX_HELD_OUT = 8, 128

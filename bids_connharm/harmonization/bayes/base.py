@@ -14,7 +14,8 @@ from bids_connharm.core.folds import person_weights
 from bids_connharm.core.messages import Finding
 from bids_connharm.core.state import VALUE, DictOf, Maybe, Part, State
 from bids_connharm.core.visits import followed_at_one_site, time_covariate, time_table, visit_column
-from bids_connharm.harmonization.base import Batch, Harmonizer
+from bids_connharm.harmonization.base import Harmonizer
+from bids_connharm.harmonization.batch import Batch
 from bids_connharm.harmonization.bayes.estimates import SAMPLING_SEED, Design, EdgeGetter, impute_site_means
 from bids_connharm.harmonization.bayes.evidence import (
     FULL_EVIDENCE_Z,

@@ -11,7 +11,7 @@ from xxhash import xxh3_128_digest
 from bids_connharm.core.correlations import definite_sign, eigenpairs, fisher_z
 from bids_connharm.core.edges import Modality, blocks, to_edges, to_matrices
 from bids_connharm.core.state import EDGES, DictOf, Part, State
-from bids_connharm.harmonization.base import Batch
+from bids_connharm.harmonization.batch import Batch
 from bids_connharm.harmonization.bayes import geometry
 from bids_connharm.harmonization.bayes.base import BayesHarmonizer
 from bids_connharm.harmonization.bayes.estimates import Design, EdgeGetter, SiteEstimates
@@ -96,10 +96,9 @@ class BayesFC(BayesHarmonizer):
         if self._uses("shrinkage"):
             yield "Each difference was shrunk by the multivariate James-Stein rule [@efron1972]."
             if self._uses("eigenbasis"):
-                yield (
-                    "For the cells, this was averaged with the same rule applied to blocks in the eigenbasis "
-                    f"of the mean, split after eigenvectors {', '.join(map(str, geometry.BLOCK_LIMITS))}."
-                )
+                limits = ", ".join(str(limit) for limit in geometry.BLOCK_LIMITS if limit < len(self.atlas_))
+                split = f", in blocks split after eigenvectors {limits}" if limits else ""
+                yield f"For the cells, this was averaged with the same rule in the mean's eigenbasis{split}."
         if self._uses("scales"):
             yield (
                 "Each cell's mean absolute deviation was scaled to the reference's, by a ratio that was "

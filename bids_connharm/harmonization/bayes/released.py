@@ -27,7 +27,8 @@ from bids_connharm.core.state import (
     Stateful,
 )
 from bids_connharm.harmonization import make_harmonizer
-from bids_connharm.harmonization.base import Batch, Harmonizer
+from bids_connharm.harmonization.base import Harmonizer
+from bids_connharm.harmonization.batch import Batch
 from bids_connharm.harmonization.bayes.base import BayesHarmonizer
 from bids_connharm.harmonization.bayes.location_scale import LocationScale, Options
 from bids_connharm.harmonization.bayes.neighbours import HubRegression

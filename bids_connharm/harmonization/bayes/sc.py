@@ -9,7 +9,7 @@ import pandas as pd
 from bids_connharm.core.errors import listing
 from bids_connharm.core.messages import Finding
 from bids_connharm.core.state import EDGES, VALUE, ListOf, Maybe, Part, State, Stateful
-from bids_connharm.harmonization.base import Batch
+from bids_connharm.harmonization.batch import Batch
 from bids_connharm.harmonization.bayes.base import N_SAMPLED_EDGES, BayesHarmonizer
 from bids_connharm.harmonization.bayes.estimates import Design, SiteEstimates
 from bids_connharm.harmonization.bayes.location_scale import LocationScale, Options
