@@ -57,7 +57,7 @@ def test_leml_reaches_the_minimum_that_scipy_finds_for_the_papers_objective(shru
         return np.trace(metric) - np.log(np.linalg.det(metric)) + np.sum(slack - np.log(slack) - 1)
 
     expected = minimize(objective, np.eye(3).ravel()).x.reshape(3, 3)
-    factor = leml.learn_metric(differences, alike)
+    factor = leml.learn_metric(differences @ differences, alike)
 
     assert not np.allclose(expected, np.eye(3), atol=0.05)
     assert_allclose(factor.T @ factor, expected.T @ expected, atol=1e-3)

@@ -60,7 +60,10 @@ class Leml(RiemannianClassifier):
         pairs = rng.choice(len(labels), (N_PAIRS, 2), p=labels.weights / labels.weights.sum())
         first, second = pairs[labels.groups[pairs[:, 0]] != labels.groups[pairs[:, 1]]].T
         alike = labels.codes[first] == labels.codes[second]
-        self.factor_ = learn_metric(matrices[first] - matrices[second], alike)
+        squares = np.empty((len(alike), *matrices.shape[1:]))
+        for square, one, other in zip(squares, first, second, strict=True):
+            square[...] = np.linalg.matrix_power(matrices[one] - matrices[other], 2)
+        self.factor_ = learn_metric(squares, alike)
         self.centres_ = class_means(matrices, labels)
 
     def _scores(self, matrices: np.ndarray) -> np.ndarray:
@@ -68,22 +71,21 @@ class Leml(RiemannianClassifier):
         return -cdist(scans, centres, "sqeuclidean")
 
 
-def learn_metric(differences: np.ndarray, alike: np.ndarray) -> np.ndarray:
-    """A factor of Q, from the differences between the logarithms of pairs, and which pairs share a class.
+def learn_metric(squares: np.ndarray, alike: np.ndarray) -> np.ndarray:
+    """A factor of Q, from the squared differences of pairs of logarithms, and which pairs share a class.
 
     It minimizes the LogDet divergence of Q from the identity, plus that of each pair's distance from its
     bound where the bound is not met.
     """
-    squares = torch.from_numpy(differences @ differences).flatten(1)
-    initial = (differences**2).sum((1, 2))
+    flat_squares, initial = torch.from_numpy(squares).flatten(1), np.einsum("pii->p", squares)
     bounds = torch.from_numpy(initial.mean() + np.where(alike, -MARGIN, MARGIN) * initial.std())
     is_upper_bound = torch.from_numpy(alike)
 
     def loss(factor: torch.Tensor) -> torch.Tensor:
         metric = factor.T @ factor
-        ratios = squares @ metric.flatten() / bounds
+        ratios = flat_squares @ metric.flatten() / bounds
         slack = torch.where(is_upper_bound, ratios.clamp(min=1), ratios.clamp(1e-6, 1))
         return metric.trace() - metric.logdet() + (slack - slack.log() - 1).sum()
 
-    identity = np.eye(differences.shape[1])
+    identity = np.eye(squares.shape[1])
     return minimize(loss, identity, N_ITERATIONS) if (bounds > 0).all() else identity

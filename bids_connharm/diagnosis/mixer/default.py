@@ -20,17 +20,17 @@ from bids_connharm.diagnosis.target import TrainingLabels
 _TANGENT = "in the tangent space [@varoquaux2010], with the Cayley transform in place of the logarithm"
 _FEATURES = {
     ("sc", "fc"): (
-        "The classifier was a scattering mixer, adapted from [@dan2024]. Functional connectivity was "
+        "The model was an adaptation of the scattering mixer [@dan2024]. Functional connectivity was "
         f"filtered with heat wavelets [@hammond2011] of each person's structural graph and taken {_TANGENT}. "
         "One ridge model was fitted to these features and the square roots of the structural weights, with "
         "regional structure-function coupling added where that clearly helped."
     ),
-    ("fc",): f"The classifier was a ridge model of functional connectivity {_TANGENT}.",
-    ("sc",): "The classifier was a ridge model of the square roots of the structural weights.",
+    ("fc",): f"The model was a ridge regression on functional connectivity {_TANGENT}.",
+    ("sc",): "The model was a ridge regression on the square roots of the structural weights.",
 }
 _FIT = (
-    "It allowed for each site's case mix, and was tuned on held-out training people or families. Connections "
-    "were ranked by their within-site correlation with its scores [@haufe2014]."
+    "It {}was tuned on held-out training people or families. Connections were ranked by their {}correlation "
+    "with its scores [@haufe2014]."
 )
 
 
@@ -96,7 +96,13 @@ class Mixer(BaseMixer):
         """The methods text, for the modalities that the model uses."""
         if isinstance(getattr(self, "head_", None), stacked.StackedHead):
             return stacked.DESCRIPTION
-        return f"{_FEATURES[tuple(getattr(self, 'modalities_', self.modalities))]} {_FIT}"
+        has_one_site = self.__sklearn_is_fitted__() and len(self.calibrated_sites) == 1
+        fit = (
+            _FIT.format("", "")
+            if has_one_site
+            else _FIT.format("allowed for each site's case mix, and ", "within-site ")
+        )
+        return f"{_FEATURES[tuple(getattr(self, 'modalities_', self.modalities))]} {fit}"
 
     def _fit(self, cohort: Cohort, labels: TrainingLabels) -> HeldOutScores:
         cohort = self._fit_template(cohort, labels)

@@ -94,7 +94,7 @@ class PaperMixer(BaseMixer, NetworkClassifier):
     weight_decay: float = 1.0
 
     description = (
-        "The classifier was a neural network adapted from the scattering mixer of [@dan2024]. Connectivity "
+        "The model was a neural network adapted from the scattering mixer [@dan2024]. Connectivity "
         "was filtered by heat wavelets [@hammond2011] of each person's structural graph (without one, of the "
         "mean functional graph), with learned scales and attention, and pooled over frequencies by sum and "
         "maximum. An SPD layer [@huang2017] and the matrix logarithm led to a ridge head, which also read "

@@ -19,7 +19,7 @@ from bids_connharm.diagnosis.mixer.wavelets import ConnectomeTemplate, Harmonics
 from bids_connharm.diagnosis.ridge import LinearHead
 
 DESCRIPTION = (
-    "The classifier was a scattering mixer, adapted from [@dan2024]. Heat wavelets [@hammond2011] of each "
+    "The model was an adaptation of the scattering mixer [@dan2024]. Heat wavelets [@hammond2011] of each "
     "person's structural graph (without one, of the mean functional graph) gave several sets of features, "
     "with functional connectivity in the tangent space [@varoquaux2010]. A ridge model was fitted within "
     "sites to each set, and the models were stacked."

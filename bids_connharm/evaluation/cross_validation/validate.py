@@ -20,7 +20,7 @@ from bids_connharm.duplicates import link_duplicates
 from bids_connharm.evaluation.cross_validation.confounds import confound_table, with_covariates
 from bids_connharm.evaluation.cross_validation.explanations import explanation_tables
 from bids_connharm.evaluation.cross_validation.fitting import Fold, OutOfFold, fit_classifier, harmonize_fold
-from bids_connharm.evaluation.cross_validation.splits import BY_SITE, make_splits, parse_cv
+from bids_connharm.evaluation.cross_validation.splits import BY_SITE, make_splits
 from bids_connharm.evaluation.cross_validation.tables import performance_tables
 from bids_connharm.harmonization.base import Harmonizer
 from bids_connharm.harmonization.compatibility import require_compatible_sites
@@ -214,26 +214,6 @@ def score_folds(
             "tests are undefined, and the pooled scores may reflect the site alone."
         )
     return Validation(predictions, tables, list(dict.fromkeys(notes)))
-
-
-def describe_cross_validation(cv: str, harmonized: bool) -> str:
-    """Write the methods text for ``cross_validate`` with this scheme."""
-    scheme = parse_cv(cv)
-    if scheme is None:
-        design = "leaving out one site at a time"
-    else:
-        n_folds, n_repeats = scheme
-        design = f"{n_folds}-fold cross-validation balanced over classes and sites"
-        if n_repeats > 1:
-            design += f", repeated {n_repeats} times"
-    repeated = "harmonization, tuning and calibration" if harmonized else "tuning and calibration"
-    return (
-        f"Predictions were evaluated by {design}. No person or family spanned folds, and {repeated} were "
-        "repeated within each training fold. Intervals are from a bootstrap over people or families. "
-        "Within-site scores were tested against chance by shuffling labels within sites, and between models "
-        "by swapping their predictions; models were not refitted, so the variance of each resampling was "
-        "doubled to allow for the dependence between folds."
-    )
 
 
 def _shared_target(scans: pd.DataFrame, classifiers: Mapping[str, Classifier]) -> pd.Series:

@@ -95,17 +95,18 @@ def _edge_outcome(before: pd.DataFrame, after: pd.DataFrame, site_p: float) -> t
             f"can miss one. {shares} harmonization."
         )
     left, low, high = after.loc["site_variance_left", ["value", "low", "high"]]
-    if low > 1 + ROUNDING_ERROR:
-        outcome, direction = "harmed", "rose"
-    elif np.fmax(left, high) > 1 - ROUNDING_ERROR:
-        outcome, direction = "unknown", "did not clearly change, and came"
-    elif left > MAX_SITE_VARIANCE_LEFT:
-        outcome, direction = "partly", "fell"
+    if np.fmax(left, high) > 1 - ROUNDING_ERROR:
+        outcome, change = (
+            ("harmed", "rose") if low > 1 + ROUNDING_ERROR else ("unknown", "did not clearly change")
+        )
+        interval = "" if np.isnan(low) else f" (95% interval {max(low, 0):.2f} to {high:.2f})"
+        result = f"The variance between sites {change}: it is {max(left, 0):.2f} times what it was{interval}."
     else:
-        outcome, direction = "helped", "fell"
-    interval = "" if np.isnan(low) else f" (95% interval {_percent(low)} to {_percent(high)})"
-    change = f"{direction} to {_percent(left)} of what it was{interval}"
-    return outcome, f"{shares} harmonization. In absolute terms, the variance between sites {change}."
+        outcome = "partly" if left > MAX_SITE_VARIANCE_LEFT else "helped"
+        removed, least, most = (f"{min(1 - share, 1):.1%}" for share in (left, high, low))
+        interval = "" if np.isnan(low) else f" (95% interval {least} to {most})"
+        result = f"Harmonization removed {removed} of the variance between sites{interval}."
+    return outcome, f"{shares} harmonization. {result}"
 
 
 def _removed_case_mix(before: pd.DataFrame, after: pd.DataFrame) -> bool:

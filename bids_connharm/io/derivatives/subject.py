@@ -175,10 +175,12 @@ class ParticipantFiles:
     def _stems_on_disk(self, stage: str) -> Iterator[str]:
         own_folder, ending = self.output.root / self.participant_id, relmat_name("", stage, "json")
         for folder in (own_folder, *own_folder.glob("ses-*")):
+            parts = folder.relative_to(self.output.root).parts
             for datatype in DATATYPES.values():
-                prefix = "_".join(folder.relative_to(self.output.root).parts)
-                for path in (folder / datatype).glob(f"{prefix}_*{ending}"):
-                    yield path.relative_to(self.output.root).as_posix().removesuffix(ending)
+                # A pattern with the participant's label in it would be compiled for each of them.
+                for path in (folder / datatype).glob(f"*{ending}"):
+                    if path.name.startswith("_".join([*parts, ""])):
+                        yield "/".join([*parts, datatype, path.name.removesuffix(ending)])
 
     def _has_predictions(self) -> bool:
         return self._head(self._predictions_name).startswith(PREDICTIONS_HEADER.encode())

@@ -2,7 +2,7 @@
 
 import re
 from base64 import b64encode
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 
@@ -189,7 +189,7 @@ def _write_results(
                 contents |= relmat_files(stem, "assembled", average, Site=scan["site"], Sources=sources)
                 sources = [assembled_uri(stem)]
             if modality in harmonizers_in_use(results.model):
-                contents |= _harmonized_files(stem, after, modality, row, results.model, Sources=sources)
+                contents |= _harmonized_files(stem, after, modality, row, results.model, sources)
     files.write_matrices(contents)
     if results.predictions:
         predictions, source = results.predictions
@@ -197,19 +197,22 @@ def _write_results(
 
 
 def _harmonized_files(
-    stem: str, cohort: Cohort, modality: Modality, row: int, model: Model, **fields: object
+    stem: str, cohort: Cohort, modality: Modality, row: int, model: Model, sources: Sequence[str] = ()
 ) -> dict[str, bytes]:
     scan, harmonizer = cohort.scans.iloc[row], model.harmonizers[modality]
+    notes = [scan[f"{modality}_notes"]]
+    if len(sources) > 1:
+        notes.append("It was harmonized from the average of several runs, of which one has its name.")
     return relmat_files(
         stem,
         "harmonized",
-        _connectome(cohort, modality, row, [scan[f"{modality}_notes"]]),
+        _connectome(cohort, modality, row, notes),
         Site=scan["site"],
         Harmonizer=model.method(modality),
         ReferenceSite=harmonizer.reference_site,
         FitColumns=harmonizer.fit_columns,
         UnfitForPredicting=harmonizer.kept_columns,
-        **fields,
+        **{"Sources": sources} if sources else {},
     )
 
 
