@@ -143,6 +143,7 @@ def _encode_column(cells: pd.Series | pd.Index) -> dict[str, Any]:
         values = cells.tolist() if cells.dtype == object else cells.to_numpy()
         return {"dtype": str(cells.dtype), "values": values}
     codes, distinct = pd.factorize(cells)  # Text and nullable types; -1 is missing.
+    codes = codes.astype(np.min_scalar_type(-1 - len(distinct)))
     return {"dtype": str(cells.dtype), "values": distinct.tolist(), "codes": codes}
 
 

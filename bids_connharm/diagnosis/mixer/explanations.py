@@ -121,7 +121,7 @@ def coupling_tables(cohort: Cohort, template: ConnectomeTemplate) -> dict[str, p
         part = cohort.take(fc_scans[rows])
         harmonics = shared_harmonics or Harmonics.from_graphs(template.graphs(part))
         maps = cross_frequency_coupling(harmonics, template.signals(part))
-        cross_frequency.append(_band_means(maps, octaves - 1))
+        cross_frequency.append(_band_means(maps, octaves - 1).astype(np.float32))  # for a smaller file
         if has_sc.any():
             measured_fc = np.where(np.isnan(part.matrices("sc")), np.nan, part.matrices("fc"))
             regional.append(regional_coupling(harmonics, measured_fc))
@@ -156,7 +156,7 @@ def regional_coupling(harmonics: Harmonics, fc: np.ndarray) -> np.ndarray:
 def long_table(values: np.ndarray, **axes: np.ndarray) -> pd.DataFrame:
     """A table with a row for each cell of an array, a column for each of its named axes, and ``value``."""
     index = pd.MultiIndex.from_product(list(axes.values()), names=list(axes))
-    return pd.DataFrame({"value": values.ravel().astype(float)}, index=index).reset_index()
+    return pd.DataFrame({"value": values.ravel()}, index=index).reset_index()
 
 
 def as_shares(weights: np.ndarray) -> np.ndarray:

@@ -79,7 +79,7 @@ def run_plan(plan: Plan, show: Callable[[Event], None]) -> bool:
             if isinstance(plugin, GraphPluginBase):  # It returns once the jobs are submitted, or refused.
                 receive(SUBMITTED)
             else:
-                _remove_copies_of_matrices(graph.nodes)
+                _remove_bulky_results(graph.nodes)
         except (Exception, KeyboardInterrupt) as error:
             stop_nodes(plugin)
             if not errors:  # Or else a node has explained it already.
@@ -136,10 +136,10 @@ def _configure(workflow: Workflow, work_folder: Path, event_folder: Path) -> Non
             inputs.checkpoint_dir = work_folder / "checkpoints" / code_version()
 
 
-def _remove_copies_of_matrices(nodes: Iterable[Node]) -> None:
+def _remove_bulky_results(nodes: Iterable[Node]) -> None:
     """A rerun makes them again. Their content is then the same, so the nodes that read them stay cached."""
     for node in nodes:
-        if isinstance(node.interface, Step) and node.interface.copies_matrices:
+        if isinstance(node.interface, Step) and not node.interface.stays_cached:
             shutil.rmtree(node.output_dir(), ignore_errors=True)
 
 

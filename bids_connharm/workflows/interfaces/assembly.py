@@ -58,7 +58,7 @@ class Assemble(Step):
 
     input_spec = _AssembleInputSpec
     output_spec = _AssembleOutputSpec
-    copies_matrices = True
+    stays_cached = False
     _always_run = True
 
     def _run_step(self, inputs: SimpleNamespace, folder: Path) -> Outputs:
@@ -86,7 +86,7 @@ class Pool(Step):
 
     input_spec = _PoolInputSpec
     output_spec = _PoolOutputSpec
-    copies_matrices = True
+    stays_cached = False
     _always_run = True  # It prints the study's warnings.
 
     def _run_step(self, inputs: SimpleNamespace, folder: Path) -> Outputs:

@@ -102,10 +102,11 @@ class Step(SimpleInterface):
     """The base of the interfaces. A subclass has its two specs, and ``_run_step``.
 
     One that reads a study or writes to the output folder sets ``_always_run``, since nipype cannot see
-    whether those have changed. One that writes out everyone's matrices sets ``copies_matrices``.
+    whether those have changed. One that copies everyone's matrices, or quickly makes large tables, clears
+    ``stays_cached``: the command removes its folder once the run has finished.
     """
 
-    copies_matrices = False  # The command then removes the node's folder once the run has finished.
+    stays_cached = True
 
     def run(self, *arguments: Any, **options: Any) -> Any:
         result = super().run(*arguments, **options)

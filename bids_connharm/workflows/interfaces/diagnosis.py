@@ -79,6 +79,7 @@ class ScoreFolds(Step):
 
     input_spec = _ScoreFoldsInputSpec
     output_spec = _ScoreFoldsOutputSpec
+    stays_cached = False
 
     def _run_step(self, inputs: SimpleNamespace, folder: Path) -> Outputs:
         cohort, folds = files.read_cohort_file(inputs.cohort_file), files.read_folds_files(inputs.folds_files)

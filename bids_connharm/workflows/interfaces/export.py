@@ -48,7 +48,7 @@ class Export(Step):
 
     input_spec = _ExportInputSpec
     output_spec = _ExportOutputSpec
-    copies_matrices = True
+    stays_cached = False
 
     def _run_step(self, inputs: SimpleNamespace, folder: Path) -> Outputs:
         folder /= "export"

@@ -125,7 +125,7 @@ class ApplyModel(Step):
 
     input_spec = _ApplyModelInputSpec
     output_spec = _ApplyModelOutputSpec
-    copies_matrices = True
+    stays_cached = False
 
     def _run_step(self, inputs: SimpleNamespace, folder: Path) -> Outputs:
         model = _load_model_on_device(inputs)

@@ -27,6 +27,7 @@ class SummarizeSites(Step):
 
     input_spec = _SummarizeSitesInputSpec
     output_spec = _TablesOutputSpec
+    stays_cached = False
 
     def _run_step(self, inputs: SimpleNamespace, folder: Path) -> Outputs:
         before, after = map(files.read_cohort_file, (inputs.cohort_file, inputs.harmonized_file))
