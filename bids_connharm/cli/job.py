@@ -18,7 +18,7 @@ from bids_connharm.io.readers import ASSEMBLERS, read_connectome
 from bids_connharm.reports.verdict import verdict
 from bids_connharm.workflows.engine.events import Event
 from bids_connharm.workflows.engine.run import complete_earlier_run, rebuild_reports, run_plan
-from bids_connharm.workflows.memory import MemoryNeeds
+from bids_connharm.workflows.memory import require_memory
 from bids_connharm.workflows.plan.base import Plan, make_plan
 
 EXIT_STATUS = {"scan": 1, "refused": 2, "stopped": 3}
@@ -48,10 +48,10 @@ def _run(arguments: Namespace, command: str, is_demo: bool, display: Display) ->
     if is_demo:
         write_demo_study(settings.bids_dir)
     plan = make_plan(settings)
-    MemoryNeeds.of(plan).require(settings)
     if arguments.dry_run:
         _describe_dry_run(plan)
         return
+    require_memory(plan)
     with display.bars:
         finished = run_plan(plan, display.show)
     if finished:
@@ -89,7 +89,7 @@ def _describe_dry_run(plan: Plan) -> None:
         finding.log()
     if plan.settings.selection.atlas_table:
         _try_atlas_table(plan.sources)
-    logger.info("The largest step needs about %.1f GB of memory.", MemoryNeeds.of(plan).step_gb)
+    logger.info("The largest step needs about %.1f GB of memory.", require_memory(plan))
     logger.info("This was a dry run: nothing was written to %s.", plan.output.root)
 
 

@@ -204,7 +204,12 @@ def _prediction(tables: ResultTables, run: RunRecord, descriptions: Mapping[str,
     main, *baselines = scores["model"].unique()
     yield f"The target was {run['target']}. {descriptions.get('classifier', '')}".strip()
     if setting(run, "pretrained"):
-        yield "Training started from the classifier of a saved model."
+        is_ridge = main == "mixer"
+        yield (
+            "A saved model's scores were further features."
+            if is_ridge
+            else "Training started from a saved model."
+        )
     if baselines:
         noun = "baselines" if len(baselines) > 1 else "baseline"
         yield f"The model {main} was compared on the same folds with the {noun} {with_and(baselines)}."

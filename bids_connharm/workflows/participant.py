@@ -62,7 +62,9 @@ def init_participant_wf(plan: Plan, *, name: str = "participant_wf") -> Workflow
             workflow.connect(assemble, "screening_file", write, "screening_file")
             continue
         pool = Node(Pool(plan=chunk), f"pool_{number}", **resources)
-        interface = ApplyModel(predict=plan.target is not None, device=plan.settings.device)
+        interface = ApplyModel(
+            predict=plan.target is not None, device=plan.settings.device, use_gpu=plan.predicts_on_gpu
+        )
         apply = Node(interface, f"apply_{number}", **resources)
         workflow.connect([
             (inputnode, pool, [("model_dir", "model_dir")]),

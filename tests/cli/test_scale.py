@@ -8,10 +8,10 @@ import numpy as np
 import psutil
 import pytest
 
-from bids_connharm import Atlas, load_cohort, load_model
+from bids_connharm import Atlas, InputError, load_cohort, load_model
 from bids_connharm.config import Settings
 from bids_connharm.core.connectome import Connectome
-from bids_connharm.workflows import make_plan, mapping, memory
+from bids_connharm.workflows import init_participant_wf, make_plan, mapping, memory
 from bids_connharm.workflows.interfaces.harmonization import ApplyModel, FitHarmonizers
 from bids_connharm.workflows.memory import MemoryNeeds
 from bids_connharm.workflows.steps import models
@@ -118,8 +118,44 @@ def test_the_need_covers_the_edges_of_the_whole_study(finished, tmp_path, monkey
     assert needs.work == "10,000 scans of 200 regions"
 
 
+def test_neither_a_stray_file_nor_a_step_that_is_not_run_counts(finished, tmp_path, monkeypatch):
+    sizes = iter([2000, *[400] * 4] * 2)
+
+    def read(source):
+        atlas = Atlas("large", tuple(map(str, range(next(sizes)))))
+        return Connectome(source.modality, atlas, "weight", np.zeros(atlas.n_edges))
+
+    monkeypatch.setattr(memory, "read_connectome", read)
+    off = {"sc_harmonizer": "none", "fc_harmonizer": "none", "target": "none"}
+
+    needs = MemoryNeeds.of(make_plan(Settings(finished.study, tmp_path / "out", "group", **off)))
+
+    assert needs.work == "30 scans of 400 regions"
+    assert needs.step_gb == pytest.approx(0.6 + 30 * 79_800 * 2 * 8 / 2**30, abs=0.002)
+
+
+def test_tractography_is_refused_unless_it_has_been_done(finished, out, monkeypatch):
+    plans = [make_plan(Settings(finished.study, folder, "group", mem_gb=2)) for folder in (out, out / "new")]
+    monkeypatch.setattr(memory, "TRACKING_READER", plans[0].sources[0].reader)
+    monkeypatch.setattr(type(plans[0]), "tracking_gb", 5)
+
+    assert memory.require_memory(plans[0]) < 1
+    with pytest.raises(InputError, match=r"5\.6 GB of memory are needed for tractography"):
+        memory.require_memory(plans[1])
+
+
 @pytest.mark.parametrize(("mem_gb", "expected"), [(2.1, 1), (2.9, 1), (3.1, 2), (4.5, 2), (5.7, 4), (64, 8)])
 def test_no_more_workers_start_than_fit_beside_the_large_steps(tmp_path, mem_gb, expected):
     settings = Settings(tmp_path, tmp_path, "group", nprocs=8, mem_gb=mem_gb)
 
     assert MemoryNeeds(2, "a study").count_workers(settings) == expected
+
+
+@pytest.mark.parametrize(("device", "expected"), [("cuda", True), ("auto", False)])
+def test_predictions_on_a_gpu_take_turns(finished, tmp_path, device, expected):
+    plugin = tmp_path / "plugin.yml"  # With one, this machine needs no GPU.
+    settings = Settings(
+        finished.study, tmp_path / "out", "participant", model=finished.out, device=device, use_plugin=plugin
+    )
+
+    assert init_participant_wf(make_plan(settings)).get_node("apply_0").is_gpu_node() == expected

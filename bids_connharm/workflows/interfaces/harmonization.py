@@ -107,6 +107,7 @@ class _ApplyModelInputSpec(_PredictionInputSpec):
     cohort_file = archive_input("Unharmonized scans")
     model_dir = model_input("A saved model")
     predict = traits.Bool(True, usedefault=True, desc="Whether to use the model's classifier, if it has one")
+    use_gpu = traits.Bool(False, usedefault=True, nohash=True, desc="nipype limits how many such nodes run")
     by_participant = traits.Bool(
         False, usedefault=True, desc="Predict a participant at a time, to save memory"
     )

@@ -31,6 +31,7 @@ from bids_connharm.model import load_model, model_folder
 from bids_connharm.workflows.engine.resources import count_workers, gpu_problem
 from bids_connharm.workflows.plan.analysis import Analysis, choose_analysis, log_choice, spell_fit_on
 from bids_connharm.workflows.plan.columns import used_columns
+from bids_connharm.workflows.plan.estimators import may_use_gpu
 from bids_connharm.workflows.plan.finished import check_finished_analysis
 from bids_connharm.workflows.plan.group_tests import GroupTests, choose_tests
 from bids_connharm.workflows.plan.saved_model import (
@@ -61,6 +62,8 @@ class Plan:
         The values of the scans from which new sites are added to a saved model.
     with_timeseries
         Whether a classifier reads regional time series, which are then kept with the connectomes.
+    predicts_on_gpu
+        Whether the classifier takes a GPU, if there is one.
     """
 
     settings: Settings
@@ -73,6 +76,7 @@ class Plan:
     fit_on: dict[str, str] | None = None
     with_timeseries: bool = False
     tests: GroupTests = field(default_factory=GroupTests)
+    predicts_on_gpu: bool = False
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self  # nipype copies each node's inputs several times, which is slow for a large study.
@@ -212,8 +216,20 @@ def make_plan(settings: Settings) -> Plan:
         first_splits(study.scans, analysis.target, settings.cv, settings.random_seed)
     # Last, so that a refusal above can list all the columns.
     scans = study.keep_columns([*columns, *tests.columns]).scans
+    with_device = (one for one in classifiers if "device" in one.get_params())
+    on_gpu = any(may_use_gpu({"name": one.name, "device": settings.device}) for one in with_device)
     return Plan(
-        settings, study.sources, scans, log, analysis, modalities, target, fit_on, with_timeseries, tests
+        settings,
+        study.sources,
+        scans,
+        log,
+        analysis,
+        modalities,
+        target,
+        fit_on,
+        with_timeseries,
+        tests,
+        on_gpu,
     )
 
 
