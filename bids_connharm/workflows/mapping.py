@@ -8,9 +8,10 @@ handed back while a node runs. A page that is needed again comes from the system
 import contextlib
 import mmap
 import threading
-from collections.abc import Iterator
 from typing import IO
 from weakref import WeakSet
+
+from bids_connharm.workflows.engine.background import repeating
 
 LARGE_FILE_BYTES = 2**27  # 128 MB
 RELEASE_SECONDS = 0.05
@@ -35,17 +36,6 @@ def release_pages() -> None:
             mapped.madvise(mmap.MADV_DONTNEED)
 
 
-@contextlib.contextmanager
-def releasing_pages() -> Iterator[None]:
-    """Hand back the pages of large maps at short intervals, from a thread."""
-    finished = threading.Event()
-
-    def release_until_finished() -> None:
-        while not finished.wait(RELEASE_SECONDS):
-            release_pages()
-
-    threading.Thread(target=release_until_finished, daemon=True).start()
-    try:
-        yield
-    finally:
-        finished.set()
+def releasing_pages() -> contextlib.AbstractContextManager[None]:
+    """Hand back the pages of large maps at short intervals."""
+    return repeating(release_pages, RELEASE_SECONDS)

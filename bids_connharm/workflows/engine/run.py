@@ -3,8 +3,8 @@
 import contextlib
 import logging
 import shutil
-import threading
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import xxhash
@@ -20,6 +20,7 @@ from bids_connharm.io.derivatives.subject import ParticipantFiles, participants_
 from bids_connharm.io.derivatives.switch import SWITCHING, complete_switch
 from bids_connharm.io.layout.entities import bare_label
 from bids_connharm.reports.context import StudyContext
+from bids_connharm.workflows.engine.background import repeating
 from bids_connharm.workflows.engine.events import PROGRESS_SECONDS, Event, EventReader
 from bids_connharm.workflows.engine.plugins import make_plugin, stop_nodes
 from bids_connharm.workflows.group import init_group_wf
@@ -165,25 +166,14 @@ def _locked(output: OutputFolder) -> Iterator[None]:
         yield
 
 
-@contextlib.contextmanager
-def _following(reader: EventReader, receive: Callable[[Event], None]) -> Iterator[None]:
+def _following(reader: EventReader, receive: Callable[[Event], None]) -> AbstractContextManager[None]:
     """Pass new events to ``receive`` in a thread, and read once more at the end."""
-    finished = threading.Event()
 
-    def follow() -> None:
-        is_last = False
-        while not is_last:
-            is_last = finished.wait(PROGRESS_SECONDS)
-            for event in reader.new_events():
-                receive(event)
+    def pass_on() -> None:
+        for event in reader.new_events():
+            receive(event)
 
-    follower = threading.Thread(target=follow)
-    follower.start()
-    try:
-        yield
-    finally:
-        finished.set()
-        follower.join()
+    return repeating(pass_on, PROGRESS_SECONDS)
 
 
 def _report_error(plan: Plan, error: Event) -> None:
