@@ -8,12 +8,12 @@ from functools import cache
 
 import numpy as np
 import pandas as pd
-import torch
 from sklearn.metrics import balanced_accuracy_score, roc_auc_score
 from sklearn.model_selection import GroupKFold, StratifiedGroupKFold
 
 from benchmarks._harness import as_cohort, reference_tool
 from bids_connharm import simulate_study
+from bids_connharm.core.correlations import spectral
 from bids_connharm.core.edges import to_edges, to_matrices
 from bids_connharm.diagnosis.features import impute_edges, shrink_to_identity
 from bids_connharm.diagnosis.mixer import branches
@@ -91,16 +91,13 @@ def view_features(cohort, view):
         return np.log1p(sc / np.median(sc[sc > 0]))
     if view == "heat kernel":
         return to_edges(Harmonics.from_graphs(roots).heat_kernel(branches.WAVELET_SCALE))
-    graphs = torch.tensor(to_matrices(roots), dtype=torch.float32)
-    signals = torch.tensor(
-        shrink_to_identity(impute_edges(cohort.edges["fc"], template.fc)), dtype=torch.float32
-    )
+    graphs = to_matrices(roots).astype(np.float32)
+    signals = shrink_to_identity(impute_edges(cohort.edges["fc"], template.fc)).astype(np.float32)
     filtered = branches.scatter(
         branches.scatter(branches.without_negative_eigenvalues(signals), graphs), graphs
     )
-    eigenvalues, eigenvectors = torch.linalg.eigh(filtered.mean(0))
-    root = eigenvectors * eigenvalues.sqrt() @ eigenvectors.T
-    return to_edges(branches.cayley_tangent(filtered, filtered.mean(0), root).numpy())
+    reference = filtered.mean(0)
+    return to_edges(branches.cayley_tangent(filtered, reference, spectral(reference, np.sqrt)))
 
 
 @cache

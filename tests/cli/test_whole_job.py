@@ -201,6 +201,15 @@ def test_help_imports_no_scientific_library():
     assert not {"numpy", "pandas", "torch", "nipype", "bids"} & set(modules.split())
 
 
+def test_the_default_methods_do_not_import_torch(finished, tmp_path):
+    code = "import sys, bids_connharm.cli.main as m; print(m.main(sys.argv[1:]), 'torch' in sys.modules)"
+    arguments = [finished.study, tmp_path, "participant", "--nprocs", "1", "--cv", "2", "--test", "none"]
+    result = subprocess.run(
+        [sys.executable, "-c", code, *arguments], capture_output=True, text=True, check=True
+    )
+    assert result.stdout.split() == ["0", "False"]
+
+
 @pytest.mark.parametrize(
     ("scale", "n_regions", "first", "upper"),
     [(1, 83, 441, 60432), (2, 129, 371, 72566), (5, 1017, 22, 127167)],

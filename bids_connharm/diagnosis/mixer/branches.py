@@ -1,15 +1,19 @@
-"""The features of the default mixer, in three branches. They are computed in torch, on the CPU or a GPU."""
+"""The features of the default mixer, in three branches.
+
+The algebra takes NumPy's arrays or, on a GPU, torch's tensors. So a run on the CPU does not import torch.
+"""
 
 from collections.abc import Sequence
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
+from scipy.linalg import inv
+from scipy.linalg.lapack import spotrf
 
 from bids_connharm.core.cohort import Cohort
 from bids_connharm.core.correlations import spectral
-from bids_connharm.core.device import resolve_device
+from bids_connharm.core.device_record import record_device
 from bids_connharm.core.edges import Modality, blocks, to_edges, to_matrices
 from bids_connharm.diagnosis.features import impute_edges, positive_definite_fc, shrink_to_identity
 from bids_connharm.diagnosis.mixer.wavelets import ConnectomeTemplate, sc_levels
@@ -22,7 +26,9 @@ BRANCHES: dict[str, tuple[Modality, ...]] = {
 }
 WAVELET_SCALE = 0.5  # the diffusion time of the heat kernel
 MAX_LEVEL_RATIO = 2.0  # in square roots of SC, so a factor of four in its weights
-BLOCK_CELLS = {"cpu": 2**19, "cuda": 2**25}  # the matrix entries that are processed at once
+CPU_BLOCK_CELLS, GPU_BLOCK_CELLS = 2**19, 2**25  # the matrix entries that are processed at once
+
+Matrices = Any  # an array or a tensor, of shape (..., n_regions, n_regions)
 
 
 def has_branch(cohort: Cohort, branch: str) -> np.ndarray:
@@ -47,20 +53,28 @@ class FeatureExtractor:
         self, template: ConnectomeTemplate, level_range: Sequence[float] | None, device: str
     ) -> None:
         self.template, self.level_range = template, level_range
-        self.device = resolve_device("cpu" if device == "auto" else device, "mixer")
+        self.gpu = None
+        if device in ("auto", "cpu"):
+            record_device("mixer", "cpu")
+        else:
+            from bids_connharm.core.device import resolve_device
+
+            self.gpu = resolve_device(device, "mixer")
         if template.fc is None:
             return
-        self.mean_signal = self.reference = self._tensor(positive_definite_fc(template.fc))
+        self.mean_signal = self.reference = self._to_device(positive_definite_fc(template.fc))
         if level_range:
-            self.mean_graph = self._tensor(to_matrices(template.graph))
+            self.mean_graph = self._to_device(to_matrices(template.graph))
             self.reference = scatter(self.mean_signal, self.mean_graph)
-        self.reference_root = self._tensor(spectral(self.reference.cpu().double().numpy(), np.sqrt))
+        self.reference_root = self._to_device(spectral(self._to_host(self.reference).astype(float), np.sqrt))
 
     def features(self, cohort: Cohort, branches: Sequence[str]) -> np.ndarray:
         """The branches side by side, of shape (n_scans, n_features), in single precision."""
         columns = branch_columns(cohort, branches)
         features = np.empty((len(cohort), columns[branches[-1]].stop), np.float32)
-        for rows in blocks(len(cohort), len(cohort.atlas) ** 2, BLOCK_CELLS[self.device.type]):
+        for rows in blocks(
+            len(cohort), len(cohort.atlas) ** 2, GPU_BLOCK_CELLS if self.gpu else CPU_BLOCK_CELLS
+        ):
             by_branch = self._block_features(cohort.take(rows), branches)
             for branch in branches:
                 features[rows, columns[branch]] = by_branch[branch]
@@ -71,24 +85,30 @@ class FeatureExtractor:
         if self.level_range:
             levels = bounded_levels(cohort.edges["sc"], *self.level_range)
             roots = self.template.graphs(cohort).astype(np.float32)
-            features["structure"], graphs = roots * levels[:, None], self._tensor(to_matrices(roots))
+            features["structure"], graphs = roots * levels[:, None], self._to_device(to_matrices(roots))
         if self.template.fc is None:
             return features
         fc = impute_edges(cohort.edges["fc"], self.template.fc).astype(np.float32)
-        signals = without_negative_eigenvalues(self._tensor(shrink_to_identity(fc)))
+        signals = self._to_device(without_negative_eigenvalues(shrink_to_identity(fc)))
         if "function" in branches:
             filtered = signals if graphs is None else scatter(signals, graphs)
             tangent = cayley_tangent(filtered, self.reference, self.reference_root)
-            features["function"] = to_edges(tangent.cpu().numpy())
+            features["function"] = to_edges(self._to_host(tangent))
         if "coupling" in branches and graphs is not None:
-            deviations = normalized(graphs.square()) - normalized(self.mean_graph.square())
-            features["coupling"] = (
-                torch.cosine_similarity(deviations, signals - self.mean_signal, -1).cpu().numpy()
-            )
+            deviations = normalized(graphs**2) - normalized(self.mean_graph**2)
+            features["coupling"] = self._to_host(_row_cosines(deviations, signals - self.mean_signal))
         return features
 
-    def _tensor(self, array: np.ndarray) -> Tensor:
-        return torch.as_tensor(array, dtype=torch.float32, device=self.device)
+    def _to_device(self, array: np.ndarray) -> Matrices:
+        array = array.astype(np.float32, copy=False)
+        if self.gpu:
+            import torch
+
+            return torch.as_tensor(array, device=self.gpu)
+        return array
+
+    def _to_host(self, matrices: Matrices) -> np.ndarray:
+        return matrices.cpu().numpy() if self.gpu else matrices
 
 
 def bounded_levels(sc: np.ndarray, lowest: float, median: float, highest: float) -> np.ndarray:
@@ -102,14 +122,14 @@ def bounded_levels(sc: np.ndarray, lowest: float, median: float, highest: float)
     return np.where(is_plausible, levels.clip(lowest, highest), median) / (highest or 1)
 
 
-def normalized(adjacency: Tensor) -> Tensor:
+def normalized(adjacency: Matrices) -> Matrices:
     """Divide each weight by the square root of both regions' strengths."""
-    strength = adjacency.sum(-1, keepdim=True)
-    factor = torch.where(strength > 0, strength, 1).rsqrt()
+    strength = adjacency.sum(-1)[..., None]
+    factor = (strength + (strength == 0)) ** -0.5
     return adjacency * factor * factor.mT
 
 
-def scatter(signals: Tensor, graphs: Tensor) -> Tensor:
+def scatter(signals: Matrices, graphs: Matrices) -> Matrices:
     """Filter the columns and the rows of each signal with its graph's wavelets, summed over frequencies.
 
     That sum is the heat kernel, which is exp(scale * normalized adjacency) up to a constant factor. Its
@@ -117,27 +137,39 @@ def scatter(signals: Tensor, graphs: Tensor) -> Tensor:
     """
     step = WAVELET_SCALE * normalized(graphs)
     square = step @ step
-    kernel = square @ (step / 6 + square / 24) + square / 2 + step
-    kernel.diagonal(dim1=-2, dim2=-1).add_(1)
+    kernel = _add_to_diagonal(square @ (step / 6 + square / 24) + square / 2 + step, 1)
     return kernel @ signals @ kernel
 
 
-def cayley_tangent(matrices: Tensor, reference: Tensor, reference_root: Tensor) -> Tensor:
+def cayley_tangent(matrices: Matrices, reference: Matrices, reference_root: Matrices) -> Matrices:
     """Map positive semidefinite matrices to the tangent space at ``reference``, by the Cayley transform.
 
     With A a matrix whitened by the reference, this is 2 (A - I) / (A + I). It agrees with log A to second
-    order, but it is bounded, and takes a Cholesky factor in place of an eigendecomposition.
+    order, but it is bounded, and takes an inverse in place of an eigendecomposition.
     """
-    inverse = torch.cholesky_inverse(torch.linalg.cholesky(matrices + reference))
-    tangent = reference_root @ inverse @ (-4 * reference_root)
-    tangent.diagonal(dim1=-2, dim2=-1).add_(2)
-    return tangent
+    sums = matrices + reference
+    inverse = (
+        inv(sums, assume_a="pos", check_finite=False) if isinstance(sums, np.ndarray) else sums.inverse()
+    )
+    return _add_to_diagonal(reference_root @ inverse @ (-4 * reference_root), 2)
 
 
-def without_negative_eigenvalues(matrices: Tensor) -> Tensor:
+def without_negative_eigenvalues(matrices: np.ndarray) -> np.ndarray:
     """Set any negative eigenvalues to zero, in place. Shrunk FC has some only if it is far from valid."""
-    indefinite = torch.linalg.cholesky_ex(matrices).info > 0
-    if indefinite.any():
-        eigenvalues, eigenvectors = torch.linalg.eigh(matrices[indefinite])
-        matrices[indefinite] = (eigenvectors * eigenvalues.clamp(min=0)[:, None]) @ eigenvectors.mT
+    for matrix in matrices:
+        _, is_indefinite = spotrf(matrix.T)
+        if is_indefinite:
+            matrix[...] = spectral(matrix, lambda eigenvalues: eigenvalues.clip(0))
     return matrices
+
+
+def _add_to_diagonal(matrices: Matrices, value: float) -> Matrices:
+    diagonal = np.arange(matrices.shape[-1])
+    matrices[..., diagonal, diagonal] += value
+    return matrices
+
+
+def _row_cosines(first: Matrices, second: Matrices) -> Matrices:
+    """The cosine between matching rows; zero where one of them is."""
+    first_norms, second_norms = (((rows**2).sum(-1) ** 0.5).clip(1e-8) for rows in (first, second))
+    return (first * second).sum(-1) / (first_norms * second_norms)

@@ -8,10 +8,11 @@ from sklearn.linear_model import Ridge
 from sklearn.metrics import roc_auc_score
 
 from bids_connharm import Cohort, cross_validate, load_model, make_classifier, simulate_study
+from bids_connharm.core import device
 from bids_connharm.core.edges import to_edges, to_matrices
 from bids_connharm.diagnosis import ridge
 from bids_connharm.diagnosis.mixer import head
-from bids_connharm.diagnosis.mixer.branches import FeatureExtractor, cayley_tangent
+from bids_connharm.diagnosis.mixer.branches import BRANCHES, FeatureExtractor, cayley_tangent
 
 
 @pytest.fixture(scope="module")
@@ -45,9 +46,20 @@ def test_fc_is_read_through_the_persons_own_heat_kernel(model, cohort):
 
 def test_the_cayley_transform_is_the_logarithm_near_the_reference():
     noise = np.random.default_rng(0).normal(0, 0.01, (6, 6))
-    matrix, identity = np.eye(6) + noise + noise.T, torch.eye(6, dtype=torch.float64)
+    matrix, identity = np.eye(6) + noise + noise.T, np.eye(6)
 
-    assert_allclose(cayley_tangent(torch.tensor(matrix), identity, identity), logm(matrix), atol=3e-5)
+    assert_allclose(cayley_tangent(matrix, identity, identity), logm(matrix), atol=3e-5)
+
+
+def test_tensors_give_the_features_of_arrays(model, cohort, monkeypatch):
+    monkeypatch.setattr(device, "resolve_device", lambda *_: torch.device("cpu"))  # It stands in for a GPU.
+    branches = list(BRANCHES)
+    on_arrays, on_tensors = (
+        FeatureExtractor(model.template_, model.head_.level_range, name) for name in ("cpu", "cuda")
+    )
+
+    assert isinstance(on_tensors.reference, torch.Tensor)
+    assert_allclose(on_tensors.features(cohort, branches), on_arrays.features(cohort, branches), atol=1e-5)
 
 
 def test_the_head_is_one_ridge_on_sc_and_fc_with_equal_variance(cohort, monkeypatch):
