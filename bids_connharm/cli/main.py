@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from bids_connharm.cli.caches import provide_caches
 from bids_connharm.cli.parser import LEVELS, build_parser
 from bids_connharm.core.errors import InputError
+from bids_connharm.core.imports import import_for_good
 
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
@@ -26,10 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     # Before numpy is imported, which reads them; workers and cluster jobs inherit them.
     os.environ |= dict.fromkeys(THREAD_VARIABLES, str(arguments.omp_nthreads or 1))
     provide_caches()
-
-    from bids_connharm.cli.job import run_job
-
-    return run_job(arguments, command, is_demo)
+    return import_for_good("bids_connharm.cli.job").run_job(arguments, command, is_demo)
 
 
 def _fetch() -> int:

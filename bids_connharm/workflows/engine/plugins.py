@@ -25,6 +25,7 @@ from nipype.pipeline.plugins.base import PluginBase, SGELikeBatchManagerBase
 
 from bids_connharm.config import Settings
 from bids_connharm.core.errors import InputError
+from bids_connharm.core.imports import import_for_good
 from bids_connharm.workflows.engine.resources import count_workers, gpu_problem, workers_gb
 from bids_connharm.workflows.engine.schedulers import CheckedScheduler, Slurm
 
@@ -45,13 +46,6 @@ class WorkerPool(plugins.MultiProcPlugin):
         # nipype's callback fails on a killed worker, and this logger would print the traceback.
         logging.getLogger("concurrent.futures").addHandler(logging.NullHandler())
 
-    def run(self, *arguments: Any, **options: Any) -> None:
-        gc.freeze()  # nipype collects garbage at every poll, which would take a third of a CPU.
-        try:
-            super().run(*arguments, **options)
-        finally:
-            gc.unfreeze()
-
     def _prerun_check(self, graph: Any) -> None:
         if any(node.is_gpu_node() for node in graph) and not gpu_problem():
             # A worker keeps memory on the GPU after its node has ended, so few are let near it.
@@ -59,6 +53,7 @@ class WorkerPool(plugins.MultiProcPlugin):
         else:
             self.n_gpu_procs = self.processors  # Any networks train on the CPU, side by side.
         super()._prerun_check(graph)
+        gc.freeze()  # nipype collects garbage at every poll, which would take a third of a CPU.
 
     def _submit_job(self, node: Node, updatehash: bool = False) -> int:
         self.pool = self.gpu_pool if node.is_gpu_node() else self.cpu_pool
@@ -88,6 +83,7 @@ def _raise_pool_error(node: Node, status: str) -> None:
 def _start_worker() -> None:
     logging.getLogger("nipype").handlers = [logging.NullHandler()]  # Its own prints every node.
     threading.Thread(target=_exit_with_parent, daemon=True).start()
+    import_for_good("bids_connharm.workflows.group")
 
 
 def _exit_with_parent() -> None:
