@@ -6,7 +6,7 @@ import pandas as pd
 
 from bids_connharm.core.errors import listing
 from bids_connharm.core.visits import natural_key
-from bids_connharm.evaluation.harmonization.scores import UNHARMONIZED, method_label
+from bids_connharm.evaluation.harmonization.scores import method_label
 from bids_connharm.harmonization import DEFAULTS
 from bids_connharm.io.exclusions import EXCLUDED
 from bids_connharm.reports.findings import term_tests
@@ -106,21 +106,8 @@ def _harmonization(tables: ResultTables, run: RunRecord) -> Iterator[Statement]:
             yield Statement(topic, "caution", headline, section_id=modality)
         else:
             level, headline = _OUTCOMES[rows["outcome"].iloc[0]]
-            detail = " ".join([rows["text"].iloc[0], *_furthest_before(tables, modality)])
-            yield Statement(topic, level, headline, detail, modality)
+            yield Statement(topic, level, headline, rows["text"].iloc[0], modality)
             yield from _comparison(tables, modality, harmonizers[modality])
-
-
-def _furthest_before(tables: ResultTables, modality: str) -> Iterator[str]:
-    """The table's own text names the furthest site afterwards. Of two sites, each is as far as the other."""
-    distances = tables.rows("site_distances", modality=modality, method=UNHARMONIZED)
-    if len(distances) > 2 and distances["value"].max() > 0:
-        site = distances.loc[distances["value"].idxmax()]
-        doubt = "" if site["low"] > 0 else ", though that may be chance"
-        yield (
-            f"Before harmonization, site {site['site']} lay furthest from the others{doubt}: "
-            f"{site['value']:.2f} standard deviations."
-        )
 
 
 def _comparison(tables: ResultTables, modality: str, main_method: str) -> Iterator[Statement]:
@@ -208,7 +195,7 @@ def _scans(tables: ResultTables) -> Iterator[Statement]:
         level, headline = "good", f"Of {scans_read} read, none is flagged."
     elif included[flagged].all():
         headline = f"Flagged but included: {flagged.sum():,} of {scans_read}."
-        sentences.append(f"Look at {people(flagged)}. --exclude leaves out those that you name.")
+        sentences.append(f"Look at {people(flagged)}.")
     else:
         headline = f"Excluded as flagged: {(flagged & ~included).sum():,} of {scans_read}."
         sentences.append(f"See {people(flagged)}.")

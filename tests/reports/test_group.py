@@ -29,7 +29,7 @@ def test_the_site_that_lay_furthest_before_harmonization_is_named(study):
     site, distance = before.nlargest(1, "value")[["site", "value"]].iloc[0]
     [detail] = [each.detail for each in verdict(*study) if each.topic == "SC harmonization"]
 
-    assert f"site {site} lay furthest from the others: {distance:.2f} standard deviations." in detail
+    assert f"furthest from the others is {site} before ({distance:.2f} standard deviations" in detail
 
 
 def test_figures_that_draw_a_sample_say_so(study):

@@ -82,8 +82,7 @@ class HeldOutPredictions:
         """The correlation, or the mean AUC over classes, within sites. The shape is (n_draws,)."""
         if self.continuous:
             return stratified_correlation(self.decision_scores[:, 0], truth, weights, self.site_strata)
-        aucs = self._class_aucs(truth, weights, self.site_strata)
-        return _divide_or_nan(np.nansum(aucs, axis=1), np.isfinite(aucs).sum(1))
+        return _mean_of_defined(self._class_aucs(truth, weights, self.site_strata))
 
     def class_metrics(self, truth: np.ndarray, weights: np.ndarray) -> dict[str, np.ndarray]:
         """Metrics of shape (n_draws, n_classes). A class that is never predicted has precision zero."""
@@ -109,14 +108,15 @@ class HeldOutPredictions:
                 "r2": 1 - _divide_or_nan(shares @ errors**2, variance),
                 "mae": shares @ np.abs(errors),
             }
-        macro = {name: values.mean(1) for name, values in self.class_metrics(truth, weights).items()}
+        by_class = self.class_metrics(truth, weights)
+        macro = {name: values.mean(1) for name, values in by_class.items()}
         actual, probabilities = np.eye(self.n_outputs)[truth], self.probabilities
         calibration_errors = [
             np.abs(sum_by_code(shares * (probability - is_member), calibration_bins(probability))).sum(1)
             for probability, is_member in zip(probabilities.T, actual.T, strict=True)
         ]
         return {
-            "auc": macro["auc"],
+            "auc": _mean_of_defined(by_class["auc"]),
             "auc_within_site": self.within_site_score(truth, weights),
             "balanced_accuracy": macro["recall"],
             "accuracy": shares @ (actual * self.predicted).sum(1),
@@ -186,6 +186,11 @@ def _z_scores(values: np.ndarray) -> np.ndarray:
     """Standardize values; constant ones are only centred."""
     centred = values - values.mean()
     return centred if np.ptp(values) == 0 else centred / values.std()
+
+
+def _mean_of_defined(aucs: np.ndarray) -> np.ndarray:
+    """Each draw's mean AUC, over the classes that it has pairs for."""
+    return _divide_or_nan(np.nansum(aucs, axis=1), np.isfinite(aucs).sum(1))
 
 
 def _divide_or_nan(numerator: np.ndarray, denominator: np.ndarray) -> np.ndarray:

@@ -34,7 +34,7 @@ def verdict_table(
     by_method = _by_method(scores)
     if method in by_method and not np.isnan(site_p):
         outcome, sentences = _assess(by_method[UNHARMONIZED], by_method[method], site_p)
-        sentences += _furthest_site(distances, method)
+        sentences += _furthest_sites(distances, method)
         sentences += _least_site_variance(list(by_method), harmful_methods(scores), ranking)
     else:
         outcome = "unknown"
@@ -143,18 +143,18 @@ def _remaining_site_effects(views: list[str], before: pd.DataFrame, after: pd.Da
         yield f"Harmonization made sites differ more in {listing(grown)}."
 
 
-def _furthest_site(distances: pd.DataFrame, method: str) -> Iterator[str]:
-    """The site that is left furthest from the others. Of two sites, each is as far as the other."""
-    before, after = (
-        distances[distances["method"] == name].set_index("site") for name in (UNHARMONIZED, method)
-    )
-    if len(after) > 2 and after["value"].max() > 0:
-        site = after["value"].idxmax()
-        doubt = "" if after["low"][site] > 0 else ", though that may be chance"
-        yield (
-            f"Site {site} is left furthest from the others{doubt}: {after['value'][site]:.2f} standard "
-            f"deviations between people, from {before['value'].get(site, np.nan):.2f}."
-        )
+def _furthest_sites(distances: pd.DataFrame, method: str) -> Iterator[str]:
+    """The site that is furthest from the others, before and after. Of two, each is as far as the other."""
+    clauses = []
+    for stage, name in (("before", UNHARMONIZED), ("after", method)):
+        sites = distances[distances["method"] == name]
+        if len(sites) > 2 and sites["value"].max() > 0:
+            site = sites.loc[sites["value"].idxmax()]
+            unit = "" if clauses else " standard deviations between people"
+            doubt = "" if site["low"] > 0 else ", which may be chance"
+            clauses.append(f"{site['site']} {stage} ({site['value']:.2f}{unit}{doubt})")
+    if clauses:
+        yield f"The site furthest from the others is {' and '.join(clauses)}."
 
 
 def _harms(before: pd.DataFrame, after: pd.DataFrame) -> Iterator[str]:

@@ -200,7 +200,7 @@ def effect_matrices(
 
 def _name_both_axes(axes: Axes, positions: np.ndarray, names: pd.Index) -> None:
     labels = list(map(shortened, names))
-    axes.set_xticks(positions, labels, rotation=45, ha="right", rotation_mode="anchor", size=8)
+    axes.set_xticks(positions, labels, rotation=90, size=8)
     axes.set_yticks(positions, labels, size=8)
     axes.tick_params(length=0)
     axes.spines[:].set_visible(False)

@@ -170,6 +170,6 @@ def reliability_section(tables: ResultTables) -> Section:
             "together (I2C2). Real change between visits lowers both."
         )
         if was_harmonized:
-            caption += " Harmonization has done harm if they are lower after it than before."
+            caption += " A clear fall after harmonization means that it did harm."
         elements.append(Table("", pd.DataFrame(columns).reset_index(), caption, ["reliability"]))
     return Section("reliability", "Test-retest reliability", elements, "Retest")

@@ -68,6 +68,15 @@ def test_class_metrics_equal_those_of_scikit_learn(n_classes):
     assert {name: ours[name][0] for name in expected} == pytest.approx(expected)
 
 
+def test_at_one_site_both_aucs_agree_even_in_a_draw_that_lacks_a_class():
+    truth = np.arange(30) % 3
+    model = predictions_of(np.random.default_rng(0).normal(size=(30, 3)) + np.eye(3)[truth])
+
+    scores = model.overall_metrics(truth, np.array([truth >= 0, truth > 0], float))
+
+    assert_allclose(scores["auc"], scores["auc_within_site"], equal_nan=False)
+
+
 def test_auc_within_strata_equals_counting_pairs():
     rng = np.random.default_rng(0)
     scores, strata, positive, weights = *rng.integers(4, size=(2, 40)), rng.random(40) < 0.4, rng.random(40)

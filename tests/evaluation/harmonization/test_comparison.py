@@ -418,7 +418,7 @@ def test_each_sites_distance_is_its_known_offset_whatever_its_noise_and_the_furt
     found = tables["site_distances"].query("method == 'idle'").set_index("site")["value"]
 
     assert_allclose(found * deviation, [1 / 6, 1 / 6, 1 / 9, 1], atol=0.15)
-    assert "Site D is left furthest from the others: " in tables["harmonization_verdict"]["text"].item()
+    assert f" and D after ({found['D']:.2f})." in tables["harmonization_verdict"]["text"].item()
 
 
 def test_partial_correlations_are_valid_if_their_negation_is_semidefinite():
