@@ -145,7 +145,7 @@ def _remaining_site_effects(views: list[str], before: pd.DataFrame, after: pd.Da
 
 def _furthest_sites(distances: pd.DataFrame, method: str) -> Iterator[str]:
     """The site that is furthest from the others, before and after. Of two, each is as far as the other."""
-    clauses = []
+    clauses: list[str] = []
     for stage, name in (("before", UNHARMONIZED), ("after", method)):
         sites = distances[distances["method"] == name]
         if len(sites) > 2 and sites["value"].max() > 0:

@@ -1,6 +1,8 @@
 """A glass brain that shows a value at the centre of each region."""
 
+from collections import defaultdict
 from collections.abc import Iterator
+from functools import cache
 
 import numpy as np
 import pandas as pd
@@ -8,6 +10,9 @@ from markupsafe import Markup
 from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
+from matplotlib.patches import PathPatch
+from matplotlib.path import Path
+from matplotlib.typing import ColorType
 
 from bids_connharm.reports.charts.canvas import GREY, INK, PAGE_WIDTH, to_svg
 from bids_connharm.reports.charts.heatmaps import SEQUENTIAL
@@ -38,13 +43,25 @@ def brain_views(
         axes = figure.add_axes((width * k, bottom, width - 0.01, 0.9 - bottom), aspect="equal")
         axes.set_axis_off()
         if outlined:
-            from nilearn.plotting.glass_brain import plot_brain_schematics  # slow to import
-
-            plot_brain_schematics(axes, direction, alpha=0.25, clip_on=False)
+            for (colour, line_width), path in _outline(direction).items():
+                axes.add_artist(PathPatch(path, fill=False, ec=colour, lw=line_width, clip_on=False))
             axes.set(xlim=_MNI_BOX[:, plane[0]], ylim=_MNI_BOX[:, plane[1]])
         title = view if outlined else "\N{EN DASH}".join("xyz"[i] for i in plane)
         figure.text(width * (k + 0.5) - 0.005, 0.94, title, ha="center", color=INK)
         yield axes, plane
+
+
+@cache
+def _outline(direction: str) -> dict[tuple[ColorType, float], Path]:
+    """nilearn's outline in mm, as a path for each colour and line width. Its many curves draw slowly."""
+    from nilearn.plotting.glass_brain import plot_brain_schematics  # slow to import
+
+    axes, curves = Figure().add_subplot(), defaultdict(list)
+    plot_brain_schematics(axes, direction, alpha=0.25)
+    for patch in axes.patches:
+        curve = patch.get_path().transformed(patch.get_transform() - axes.transData)
+        curves[patch.get_edgecolor(), patch.get_linewidth()].append(curve)
+    return {style: Path.make_compound_path(*parts) for style, parts in curves.items()}
 
 
 def glass_brain_plot(regions: pd.DataFrame, shown: pd.Series, label: str) -> Markup:
