@@ -1,19 +1,23 @@
 """How the output folder's JSON files and tables are written, and read back unchanged."""
 
-import csv
 import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import numpy as np
 import orjson
 import pandas as pd
+
+from bids_connharm.core.edges import blocks
 
 MISSING = "n/a"  # How BIDS marks a missing value in a table.
 # A spreadsheet takes a cell that starts with one of these characters for a formula, unless an apostrophe
 # comes first. Apostrophes that are there already are matched too, so that adding one can be undone.
 FORMULA_START = re.compile(r"'*[=+\-@\t\r]")
 NEGATIVE_NUMBER = re.compile(r"-(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
+NEEDS_QUOTES = re.compile(r'["\t\r\n]')
+BLOCK_CELLS = 2**18  # About how many cells of a table are in memory as text at a time.
 
 
 def json_bytes(content: Any) -> bytes:
@@ -39,20 +43,41 @@ def unescape_formula(text: str) -> str:
     return text.removeprefix("'") if FORMULA_START.match(text) else text
 
 
+def quoted(text: str) -> str:
+    """Text as one cell of a TSV table."""
+    return '"' + text.replace('"', '""') + '"' if NEEDS_QUOTES.search(text) else text
+
+
 def write_output_table(table: pd.DataFrame, file: BinaryIO, header: bool = True) -> None:
     """Write a TSV table, in which no text is a formula and empty text counts as missing."""
     escaped = _with_text_changed(table, lambda text: escape_formula(text) or MISSING)
-    # The csv module would leave a carriage return unquoted, where it ends the row.
-    has_return = any("\r" in text for _, texts in _distinct_texts(table) for text in texts)
-    escaped.to_csv(
-        file,
-        sep="\t",
-        index=False,
-        header=header,
-        na_rep=MISSING,
-        lineterminator="\n",
-        quoting=csv.QUOTE_NONNUMERIC if has_return else csv.QUOTE_MINIMAL,
-    )
+    if header:
+        file.write(_lines([map(quoted, escaped.columns)]))
+    for rows in blocks(*escaped.shape, BLOCK_CELLS):
+        file.write(_lines(zip(*(_cells(column) for _, column in escaped.iloc[rows].items()), strict=True)))
+
+
+def _lines(rows: Iterable[Iterable[str]]) -> bytes:
+    return "\n".join([*map("\t".join, rows), ""]).encode()
+
+
+def _cells(column: pd.Series) -> list[str]:
+    """The cells as ``to_csv`` would write them, several times faster."""
+    if column.dtype in (np.float32, np.float64):
+        return _float_cells(np.ascontiguousarray(column))
+    # Among objects, 1, 1.0 and True would count as one value. A missing value has the code -1.
+    codes, distinct = pd.factorize(column.astype(str) if column.dtype == object else column)
+    return np.array([*map(quoted, distinct.astype(str)), MISSING], object)[codes].tolist()
+
+
+def _float_cells(values: np.ndarray) -> list[str]:
+    cells = orjson.dumps(values, option=orjson.OPT_SERIALIZE_NUMPY)[1:-1].decode()
+    texts = cells.replace("null", MISSING).split(",")
+    # orjson has no infinity, and writes small numbers with leading zeros that cost pandas' reader digits.
+    sizes, limit = np.abs(values), 10 ** np.finfo(values.dtype).precision
+    for row in np.flatnonzero((sizes >= limit) | ((sizes > 0) & (sizes <= 1e-4))):
+        texts[row] = str(values[row])
+    return texts
 
 
 def read_output_table(path: Path, text: Iterable[str] | None = None) -> pd.DataFrame:

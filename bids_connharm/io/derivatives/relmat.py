@@ -8,7 +8,7 @@ import numpy as np
 import orjson
 
 from bids_connharm.core.connectome import Connectome
-from bids_connharm.io.derivatives.encoding import MISSING, escape_formula, json_bytes
+from bids_connharm.io.derivatives.encoding import MISSING, escape_formula, json_bytes, quoted
 
 MAX_EXACT_INTEGER = 2**53  # Up to here, double precision holds every whole number.
 # Every release's sidecars have these fields, and no other program's have them all.
@@ -50,15 +50,9 @@ def relmat_bytes(connectome: Connectome) -> bytes:
     if matrix.dtype == float:
         cells = cells.replace(b".0,", b",").replace(b".0]", b"]").replace(b"null", MISSING.encode())
     cells = cells.replace(b",", b"\t")
-    names = [_quoted(escape_formula(region)) for region in connectome.atlas.regions]
+    names = [quoted(escape_formula(region)).encode() for region in connectome.atlas.regions]
     rows = map(b"\t".join, zip(names, cells[2:-2].split(b"]\t["), strict=True))
     return b"\n".join([b"\t".join([b"Node", *names]), *rows, b""])
-
-
-def _quoted(text: str) -> bytes:
-    if set(text) & set('"\t\r\n'):
-        text = '"' + text.replace('"', '""') + '"'
-    return text.encode()
 
 
 def sidecar(connectome: Connectome, **fields: Any) -> dict[str, Any]:
