@@ -4,15 +4,18 @@ Two scans match if they are far closer to each other than each is to its *peers*
 its site and, for FC, its task.
 """
 
+from collections.abc import Callable, Iterator
+from typing import Any
+
 import numpy as np
 import pandas as pd
+from numba import njit
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
-from sklearn.preprocessing import normalize
 from sklearn.utils.extmath import randomized_svd
 
 from bids_connharm.core.cohort import Cohort
-from bids_connharm.core.edges import Modality, blocks
+from bids_connharm.core.edges import CACHED_CELLS, Modality, blocks
 from bids_connharm.core.folds import SAME_PERSON_COLUMN, person_ids
 from bids_connharm.core.statistics import variance_stabilized
 
@@ -74,10 +77,11 @@ def link_duplicates(cohort: Cohort) -> Cohort:
     return cohort.with_columns(**{SAME_PERSON_COLUMN: first_labels.where(first_labels != people)})
 
 
-def peer_groups(scans: pd.DataFrame, modality: Modality) -> pd.Series:
+def peer_groups(scans: pd.DataFrame, modality: Modality) -> np.ndarray:
     """A code for each scan, shared by those of one site and, for FC, one task."""
     columns = ["site", "task"] if modality == "fc" and "task" in scans else ["site"]
-    return scans.groupby(columns, dropna=False).ngroup()
+    codes = [pd.factorize(scans[column].array)[0] + 1 for column in columns]  # Missing has the code 0.
+    return pd.factorize(np.ravel_multi_index(codes, [len(scans) + 1] * len(codes)))[0]
 
 
 def _matches(cohort: Cohort, modality: Modality, person: np.ndarray) -> np.ndarray:
@@ -85,33 +89,65 @@ def _matches(cohort: Cohort, modality: Modality, person: np.ndarray) -> np.ndarr
     rows, values = _comparable_edges(cohort, modality)
     if len(rows) < 2:
         return np.empty((2, 0), int)
-    peers = peer_groups(cohort.scans, modality).to_numpy()[rows]
+    peers = peer_groups(cohort.scans, modality)[rows]
     if values.shape[1] < MIN_EDGES_FOR_NEAR_MATCH:
         return rows[_close_pairs(_unit_rows(values), peers, person[rows], ratio=0)]
     copies = _close_pairs(_unit_rows(values), peers, person[rows], NEAR_COPY_RATIO)
     beyond_chance = 1 - np.tanh(RETEST_Z / np.sqrt(values.shape[1]))
     retests = _close_pairs(_fingerprints(values, peers), peers, person[rows], RETEST_RATIO, beyond_chance)
-    return rows[np.hstack([copies, retests[:, _is_typical(values, peers)[retests].all(0)]])]
+    if retests.size:
+        retests = retests[:, _is_typical(values, peers)[retests].all(0)]
+    return rows[np.hstack([copies, retests])]
 
 
 def _comparable_edges(cohort: Cohort, modality: Modality) -> tuple[np.ndarray, np.ndarray]:
     """The rows with enough edges to compare, and a sample of those edges, standardized within each scan."""
     edges, rows = cohort.edges[modality], cohort.distinct(modality)
-    n_present = np.zeros(edges.shape[1])
-    for block in blocks(len(rows), edges.shape[1]):
-        n_present += (np.abs(edges[rows[block]]) > 0).sum(0)
-    common = np.flatnonzero(n_present > MIN_PREVALENCE * len(rows))
+    common = np.flatnonzero(_count_present(edges, rows) > MIN_PREVALENCE * len(rows))
     sample = np.sort(np.random.default_rng(0).permutation(common)[:MAX_EDGES])
-    values = pd.DataFrame(variance_stabilized(edges[np.ix_(rows, sample)], modality), rows, dtype=np.float32)
-    has_enough = (values.abs() > 0).sum(axis=1) >= max(MIN_EDGES, MIN_PREVALENCE * len(sample))
-    values = values[has_enough & (values.max(axis=1) > values.min(axis=1))]
-    values = values.sub(values.mean(axis=1), axis=0).div(values.std(axis=1), axis=0)
-    return values.index.to_numpy(), values.to_numpy()
+    values = np.empty((len(rows), len(sample)), np.float32)
+    for block in blocks(*values.shape, CACHED_CELLS):
+        values[block] = variance_stabilized(np.array([edges[row][sample] for row in rows[block]]), modality)
+    is_comparable = _standardize(values, max(MIN_EDGES, MIN_PREVALENCE * len(sample)))
+    return rows[is_comparable], values[is_comparable]
+
+
+@njit(cache=True)
+def _count_present(edges: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """For each edge, in how many of the ``rows`` it is neither absent nor missing."""
+    counts = np.zeros(edges.shape[1], np.int32)
+    for row in rows:
+        for edge in range(len(counts)):
+            counts[edge] += abs(edges[row, edge]) > 0
+    return counts
+
+
+@njit(cache=True, fastmath={"reassoc"})
+def _standardize(values: np.ndarray, min_present: float) -> np.ndarray:
+    """Standardize in place, and mark, the rows that vary and have enough edges present."""
+    is_comparable = np.zeros(len(values), np.bool_)
+    for row in range(len(values)):
+        scan, n_present, n_known, total, squares = values[row], 0, 0, 0.0, 0.0
+        for k in range(len(scan)):
+            n_present += abs(scan[k]) > 0
+            n_known += not np.isnan(scan[k])
+            total += 0 if np.isnan(scan[k]) else scan[k]
+        mean = np.float32(total / max(n_known, 1))
+        for k in range(len(scan)):
+            scan[k] -= mean
+            squares += 0 if np.isnan(scan[k]) else np.float64(scan[k]) ** 2
+        if n_present >= min_present and squares > 0:
+            scan /= np.float32(np.sqrt(squares / (n_known - 1)))
+            is_comparable[row] = True
+    return is_comparable
 
 
 def _unit_rows(values: np.ndarray) -> np.ndarray:
     """Rows of length one, so that their products are correlations. Missing values become zero."""
-    return normalize(np.nan_to_num(values))
+    values = np.where(np.isnan(values), 0, values)
+    lengths = np.sqrt(np.vecdot(values, values))[:, None]
+    values /= np.where(lengths > 10 * np.finfo(values.dtype).eps, lengths, 1)
+    return values
 
 
 def _fingerprints(values: np.ndarray, peers: np.ndarray) -> np.ndarray:
@@ -120,18 +156,51 @@ def _fingerprints(values: np.ndarray, peers: np.ndarray) -> np.ndarray:
     Ranks remove the site's effect, and bound that of a failed scan. The largest principal components, such as
     those of age, motion or disease, are scaled down to the size of the next one.
     """
-    ranks = pd.DataFrame(values).groupby(peers).rank()
-    ranks = _unit_rows((ranks - ranks.groupby(peers).transform("mean")).to_numpy(np.float32))
+    ranks = _unit_rows(_by_group(_centred_ranks, values, peers))
     n_components = min(MAX_COMPONENTS, min(ranks.shape) // 8)
     scores, sizes, components = randomized_svd(ranks, n_components + 1, random_state=0)
-    return _unit_rows(ranks - (scores * (sizes - sizes[-1])) @ components)
+    ranks -= (scores * (sizes - sizes[-1])) @ components
+    return _unit_rows(ranks)
+
+
+def _centred_ranks(values: np.ndarray) -> np.ndarray:
+    """Each value's rank in its column, less the mean rank. Ties share a rank, and missing values get zero."""
+    columns = values.T.copy()
+    for block in blocks(*columns.shape, CACHED_CELLS):
+        columns[block] = _ranks_from_order(columns[block], columns[block].argsort())
+    return columns.T
+
+
+@njit(cache=True)
+def _ranks_from_order(columns: np.ndarray, orders: np.ndarray) -> np.ndarray:
+    """Centred ranks from NumPy's ``argsort``, which is several times faster than pandas' or SciPy's ranks."""
+    ranks = np.zeros_like(columns)
+    for k in range(len(columns)):
+        column, order = columns[k], orders[k]
+        n_known, start = len(column) - np.isnan(column).sum(), 0
+        for end in range(1, n_known + 1):
+            if end == n_known or column[order[end]] != column[order[start]]:
+                for tied in range(start, end):
+                    ranks[k, order[tied]] = (start + end - n_known) / 2
+                start = end
+    return ranks
 
 
 def _is_typical(values: np.ndarray, peers: np.ndarray) -> np.ndarray:
     """Mark the scans that resemble their peers. Two that failed alike, or share a rare disease, do not."""
-    means = pd.DataFrame(values).groupby(peers).transform("mean").to_numpy()
-    distances = pd.Series(1 - np.einsum("ij,ij->i", _unit_rows(values), _unit_rows(means)))
-    return (distances <= MAX_TYPICAL_RATIO * distances.groupby(peers).transform("median")).to_numpy()
+    means = _by_group(
+        lambda rows: np.nansum(rows, 0, float) / (~np.isnan(rows)).sum(0).clip(1), values, peers
+    )
+    distances = 1 - np.vecdot(_unit_rows(values), _unit_rows(means))
+    return distances <= MAX_TYPICAL_RATIO * _by_group(np.median, distances, peers)
+
+
+def _by_group(function: Callable[[np.ndarray], Any], values: np.ndarray, peers: np.ndarray) -> np.ndarray:
+    """Replace the rows of each group by a function of them."""
+    result = np.empty_like(values)
+    for group in np.unique(peers):
+        result[peers == group] = function(values[peers == group])
+    return result
 
 
 def _close_pairs(
@@ -139,12 +208,13 @@ def _close_pairs(
 ) -> np.ndarray:
     """The pairs of different people, of shape (2, n_pairs), that are within ``ratio`` of both baselines."""
     baselines, candidates = np.zeros(len(vectors)), []
-    for block in blocks(len(vectors), len(vectors)):
-        for row, distances in enumerate(1 - vectors[block] @ vectors.T, block.start):
-            others = np.flatnonzero(person != person[row])
-            baselines[row] = _baseline(distances[others], peers[others] == peers[row])
-            nearest = others[distances[others] < max(ratio * baselines[row], COPY_DISTANCE)][:NEIGHBOUR_RANK]
-            candidates += [(row, other, distances[other]) for other in nearest]
+    for rows, distances in _distances(vectors):
+        is_other = person[rows, None] != person
+        baselines[rows] = _baselines(distances, is_other, peers[rows, None] == peers)
+        is_near = is_other & (distances < np.maximum(ratio * baselines[rows, None], COPY_DISTANCE))
+        for row in np.flatnonzero(is_near.any(1)):
+            nearest = np.flatnonzero(is_near[row])[:NEIGHBOUR_RANK]
+            candidates += [(rows[row], other, distances[row, other]) for other in nearest]
     table = np.reshape(candidates, (-1, 3))
     pairs, distances = table[:, :2].T.astype(int), table[:, 2]
     # Unusual scans are far from everyone else, so no baseline may pass the median one.
@@ -152,11 +222,21 @@ def _close_pairs(
     return pairs[:, distances < np.maximum(limits, COPY_DISTANCE).clip(max=max_distance)]
 
 
-def _baseline(distances: np.ndarray, is_peer: np.ndarray) -> float:
+def _distances(vectors: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """A few rows at a time, and their distances to every row."""
+    rows = np.arange(len(vectors))
+    # The blocks are large, since a product is symmetric, and takes half the time, if one block holds all.
+    for block in blocks(len(rows), len(rows), 2**23):
+        products = vectors[block] @ vectors.T
+        for part in blocks(*products.shape, CACHED_CELLS):
+            yield rows[block][part], 1 - products[part]
+
+
+def _baselines(distances: np.ndarray, is_other: np.ndarray, in_group: np.ndarray) -> np.ndarray:
     """The distance to a near peer: at most a quarter of the peers are nearer. A lone scan uses every scan."""
-    if is_peer.any():
-        distances = distances[is_peer]
-    if not len(distances):
-        return 0.0
-    rank = min(NEIGHBOUR_RANK - 1, len(distances) // 4)
-    return np.partition(distances, rank)[rank]
+    is_peer = is_other & in_group
+    is_lone = ~is_peer.any(1)
+    is_peer[is_lone] = is_other[is_lone]
+    n_peers = is_peer.sum(1, np.int32)
+    ranked = np.sort(np.where(is_peer, distances, np.inf))
+    return np.where(n_peers, ranked[np.arange(len(ranked)), np.minimum(NEIGHBOUR_RANK - 1, n_peers // 4)], 0)

@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from numba import njit
+from pandas.api.extensions import take
 from xxhash import xxh3_128_hexdigest
 
 from bids_connharm.core.cohort import Cohort
-from bids_connharm.core.edges import Modality, to_edges, to_matrices
+from bids_connharm.core.edges import Modality, count_regions, to_edges, to_matrices
 from bids_connharm.core.errors import ScanError, listing
 from bids_connharm.core.folds import person_ids
 from bids_connharm.core.statistics import pearson_r, variance_stabilized
@@ -42,12 +44,12 @@ class _OutlierRule(NamedTuple):
 
     measure: str
     label: str
-    transform: Callable[[pd.Series], pd.Series]
+    transform: Callable[[np.ndarray], np.ndarray]
     margin: float
     two_sided: bool = True
 
 
-def _log_dissimilarity(similarity: pd.Series) -> pd.Series:
+def _log_dissimilarity(similarity: np.ndarray) -> np.ndarray:
     return np.log((1 - similarity).clip(1e-6))
 
 
@@ -85,54 +87,50 @@ def measure_connectome(
 
 def edge_statistics(edges: np.ndarray, modality: Modality) -> dict[str, float]:
     """The total weight and density of one scan's SC, or the mean, SD and negative share of its FC."""
-    known = edges[~np.isnan(edges)].astype(float)
+    known = edges[~np.isnan(edges)].astype(float, copy=False)
     if not len(known):
         raise ScanError(f"The {modality.upper()} is missing throughout.")
     if modality == "sc":
-        return {"total": float(known.sum()), "density": float((known > 0).mean())}
-    return {
-        "mean": float(known.mean()),
-        "sd": float(known.std()),
-        "negative_share": float((known < 0).mean()),
-    }
+        return {"total": float(known.sum()), "density": _share(known > 0)}
+    return {"mean": float(known.mean()), "sd": float(known.std()), "negative_share": _share(known < 0)}
+
+
+def _share(mask: np.ndarray) -> float:
+    return float(np.count_nonzero(mask) / len(mask))
 
 
 def _measure_scan(edges: np.ndarray, modality: Modality) -> tuple[dict[str, float], np.ndarray]:
     """The measures of one scan, and a mask of its lost regions: those that are missing or disconnected."""
-    measures, adjacency = edge_statistics(edges, modality), _adjacency(edges, modality)
-    lost = np.asarray(~adjacency.any(1))
-    known = ~np.isnan(edges)
-    n_missing = 0 if known.all() else int((~to_matrices(known, False).any(1)).sum())
+    measures, known = edge_statistics(edges, modality), ~np.isnan(edges)
+    lost = np.zeros(count_regions(len(edges)), bool) if known.all() else ~to_matrices(known, False).any(1)
+    n_missing = int(np.count_nonzero(lost))
     if modality == "sc":
-        measures["components"] = _count_components(adjacency)
-        measures["disconnected_regions"] = int(lost.sum()) - n_missing
-    return measures | {"missing_regions": n_missing}, lost
+        adjacency = to_matrices(edges > 0, False)
+        lost = ~adjacency.any(1)
+        measures["components"] = _count_components(adjacency, ~lost)
+        measures["disconnected_regions"] = int(np.count_nonzero(lost)) - n_missing
+    return measures | {"missing_regions": n_missing}, np.asarray(lost)
 
 
-def _adjacency(edges: np.ndarray, modality: Modality) -> np.ndarray:
-    """A boolean matrix of the SC edges that are positive, or of the FC edges that are not missing."""
-    present = edges > 0 if modality == "sc" else ~np.isnan(edges)
-    return to_matrices(present, False)
-
-
-def _count_components(adjacency: np.ndarray) -> int:
-    """Count connected components by breadth-first search, leaving out isolated regions."""
-    unreached, n_components = adjacency.any(1), 0
+def _count_components(adjacency: np.ndarray, regions: np.ndarray) -> int:
+    """Count the connected components among the marked ``regions``, by breadth-first search."""
+    unreached, n_components = regions.copy(), 0
     while unreached.any():
         n_components += 1
-        frontier = np.arange(len(adjacency)) == unreached.argmax()
-        while frontier.any():
-            unreached &= ~frontier
-            frontier = adjacency[frontier].any(0) & unreached
+        frontier = unreached.nonzero()[0][:1]
+        while len(frontier):
+            unreached[frontier] = False
+            frontier = (adjacency[frontier].any(0) & unreached).nonzero()[0]
     return n_components
 
 
 def _single_scan_flags(
     regions: np.ndarray, lost: np.ndarray, n_components: float, mean_fd: float | None
 ) -> Iterator[str]:
-    if lost.sum() > max(1, MAX_LOST_REGIONS * len(regions)):
+    n_lost = np.count_nonzero(lost)
+    if n_lost > max(1, MAX_LOST_REGIONS * len(regions)):
         names = listing(regions[lost], MAX_REGIONS_NAMED)
-        yield f"{lost.sum()} of {len(regions)} regions are missing or disconnected: {names}."
+        yield f"{n_lost} of {len(regions)} regions are missing or disconnected: {names}."
     if n_components > 1:
         yield f"The SC graph has {n_components:.0f} separate components."
     if mean_fd is not None and mean_fd > MAX_MEAN_FD:
@@ -145,11 +143,15 @@ def _single_scan_flags(
 def scan_qc(cohort: Cohort) -> pd.DataFrame:
     """A row for each scan of an unharmonized cohort: its measures, and its ``flags`` in plain sentences."""
     modalities = [modality for modality in cohort.edges if cohort.has(modality).any()]
-    table = pd.concat([_modality_qc(cohort, modality) for modality in modalities], axis=1)
-    by_modality = table[[f"{modality}_flags" for modality in modalities]].to_numpy()
+    columns = {
+        f"{modality}_{name}": values
+        for modality in modalities
+        for name, values in _modality_qc(cohort, modality).items()
+    }
+    by_modality = [columns[f"{modality}_flags"] for modality in modalities]
     same_person = same_person_flags(link_duplicates(cohort).scans)
-    flags = [" ".join(filter(None, texts)) for texts in np.column_stack([by_modality, same_person])]
-    return table.assign(flags=flags, flagged=[bool(text) for text in flags])
+    flags = [" ".join(filter(None, texts)) for texts in zip(*by_modality, same_person, strict=True)]
+    return pd.DataFrame(columns | {"flags": flags, "flagged": list(map(bool, flags))}, cohort.scans.index)
 
 
 def parcel_coverage(cohort: Cohort) -> pd.DataFrame:
@@ -157,114 +159,123 @@ def parcel_coverage(cohort: Cohort) -> pd.DataFrame:
     tables = []
     for modality, edges in cohort.edges.items():
         for site, rows in cohort.scans.iloc[cohort.distinct(modality)].groupby("site").groups.items():
-            coverage = np.mean([_adjacency(edges[row], modality).any(1) for row in rows], axis=0)
+            coverage = np.mean([~_measure_scan(edges[row], modality)[1] for row in rows], axis=0)
             columns = {"region": cohort.regions, "n_scans": len(rows), "coverage": coverage}
             tables.append(pd.DataFrame({"modality": modality, "site": site, **columns}))
     return pd.concat(tables, ignore_index=True)
 
 
-def _modality_qc(cohort: Cohort, modality: Modality) -> pd.DataFrame:
-    """The measures and flags of one modality, in columns prefixed by it, with a row for every scan."""
-    edges, regions = cohort.edges[modality], np.array(cohort.regions)
-    first_rows = _first_row_with_same_connectome(cohort, modality)
-    scans = cohort.scans.loc[first_rows.unique()]
-    measures, lost_masks = zip(*(_measure_scan(edges[row], modality) for row in scans.index), strict=True)
-    table = pd.DataFrame(measures, scans.index)
+def _modality_qc(cohort: Cohort, modality: Modality) -> dict[str, np.ndarray]:
+    """The measures and flags of one modality, as columns with an entry for every scan."""
+    edges, regions, scans = cohort.edges[modality], np.array(cohort.regions), cohort.scans
+    rows, position = _distinct_connectomes(cohort, modality)
+    measures, lost_masks = zip(*(_measure_scan(edges[row], modality) for row in rows), strict=True)
+    table = {name: np.array([of_scan[name] for of_scan in measures]) for name in measures[0]}
 
-    group = peer_groups(scans, modality)
-    peers = scans.groupby(group)
-    has_peers = peers["site"].transform("size") >= MIN_PEERS
-    table["likeness"] = pd.concat(_similarity_to_site_mean(edges, rows.index, modality) for _, rows in peers)
+    group = pd.factorize(peer_groups(scans, modality)[rows])[0]
+    has_peers = np.bincount(group)[group] >= MIN_PEERS
+    own_losses, n_components = np.array(lost_masks), table.get("components", np.ones(len(rows))).copy()
+    table["likeness"] = np.empty(len(rows))
+    for code in range(group.max() + 1):
+        peers = np.flatnonzero(group == code)
+        table["likeness"][peers] = _similarity_to_site_mean(edges, rows[peers], modality)
+        if len(peers) >= MIN_PEERS:
+            # Lost regions and extra components that most peers share are not held against a scan.
+            own_losses[peers] &= own_losses[peers].mean(0) <= 0.5
+            n_components[peers[n_components[peers] <= np.median(n_components[peers])]] = 1
 
-    # Lost regions and extra components that most peers share are not held against a scan.
-    lost = pd.DataFrame(np.array(lost_masks), scans.index)
-    lost_by_most_peers = (lost.groupby(group).transform("mean") > 0.5).mul(has_peers, axis=0)
-    own_losses = (lost & ~lost_by_most_peers).to_numpy()
-    n_components = table.get("components", pd.Series(1, scans.index))
-    is_usual = has_peers & (n_components <= n_components.groupby(group).transform("median"))
-    n_components = n_components.mask(is_usual, 1)
-
-    motion = as_numbers(scans["mean_fd"]) if modality == "fc" and "mean_fd" in scans else [None] * len(scans)
-    flags = {
-        row: list(_single_scan_flags(regions, own_lost, n, mean_fd))
-        for row, own_lost, n, mean_fd in zip(scans.index, own_losses, n_components, motion, strict=True)
+    has_motion = modality == "fc" and "mean_fd" in scans
+    motion = as_numbers(scans["mean_fd"].iloc[rows]) if has_motion else [None] * len(rows)
+    flags = [
+        list(_single_scan_flags(regions, own_lost, n, mean_fd))
+        for own_lost, n, mean_fd in zip(own_losses, n_components, motion, strict=True)
+    ]
+    for scan, flag in _outlier_flags(table, np.flatnonzero(has_peers), group, modality):
+        flags[scan].append(flag)
+    for scan in _copies_within_person(edges, rows, scans["participant_id"].to_numpy()):
+        flags[scan].append(f"The {modality.upper()} is a copy of another of this person's scans.")
+    texts = {
+        "lost_regions": [listing(regions[mask], MAX_REGIONS_NAMED) for mask in lost_masks],
+        "flags": [" ".join(sentences) for sentences in flags],
     }
-    for row, flag in _outlier_flags(table[has_peers], group[has_peers], modality):
-        flags[row].append(flag)
-    for row in _copies_within_person(edges, scans["participant_id"]):
-        flags[row].append(f"The {modality.upper()} is a copy of another of this person's scans.")
-    table["lost_regions"] = [listing(regions[mask], MAX_REGIONS_NAMED) for mask in lost_masks]
-    table["flags"] = [" ".join(sentences) for sentences in flags.values()]
-
-    every_scan = table.loc[first_rows].set_axis(first_rows.index).reindex(cohort.scans.index)
-    return every_scan.fillna({"lost_regions": "", "flags": ""}).add_prefix(f"{modality}_")
+    return {name: take(values, position, allow_fill=True) for name, values in table.items()} | {
+        name: np.array([*values, ""], object)[position] for name, values in texts.items()
+    }
 
 
-def _first_row_with_same_connectome(cohort: Cohort, modality: Modality) -> pd.Series:
-    """For each row that has the modality, the first with its connectome. A session's tasks share one SC."""
-    scans = cohort.scans[cohort.has(modality)]
-    rows, id_column = scans.index.to_series(), f"{modality}_id"
-    if id_column not in scans:
-        return rows
-    return rows.groupby(scans[id_column], dropna=False).transform("first")
+def _distinct_connectomes(cohort: Cohort, modality: Modality) -> tuple[np.ndarray, np.ndarray]:
+    """The first row of each connectome, and each scan's connectome or -1. A session's tasks share one SC."""
+    rows, position = np.flatnonzero(cohort.has(modality)), np.full(len(cohort), -1)
+    ids = cohort.scans.get(f"{modality}_id", cohort.scans.index)
+    position[rows] = pd.factorize(ids.array[rows], use_na_sentinel=False)[0]
+    return rows[np.unique(position[rows], return_index=True)[1]], position
 
 
-def _similarity_to_site_mean(edges: np.ndarray, rows: pd.Index, modality: Modality) -> pd.Series:
+def _similarity_to_site_mean(edges: np.ndarray, rows: np.ndarray, modality: Modality) -> list[float]:
     """Each scan's correlation with the mean of the other ``rows``.
 
     Scans are scaled to a root mean square of one, so that a scan with large weights does not dominate the
     mean. They are read twice, one at a time, which avoids a copy of the whole site's edges.
     """
-
-    def normalized(row: int) -> tuple[np.ndarray, np.ndarray]:
-        values = variance_stabilized(edges[row], modality)
-        known = ~np.isnan(values)
-        values[~known] = 0
-        root_mean_square = np.sqrt(values @ values / known.sum())
-        return values / (root_mean_square or 1), known
-
     sums, counts = np.zeros((2, edges.shape[1]))
-    for values, known in map(normalized, rows):
-        sums += values
-        counts += known
-    similarities = []
-    for values, known in map(normalized, rows):
-        n_others = np.where(known & (counts > 1), counts - 1, np.nan)
-        similarities.append(pearson_r(values, (sums - values) / n_others))
-    return pd.Series(similarities, rows)
+    scales = [_add_scaled(variance_stabilized(edges[row], modality), sums, counts) for row in rows]
+    n_others = np.where(counts > 1, counts - 1, np.nan)
+    scaled = (
+        variance_stabilized(edges[row], modality) / scale for row, scale in zip(rows, scales, strict=True)
+    )
+    return [pearson_r(values, (sums - values) / n_others) for values in scaled]
 
 
-def _outlier_flags(measures: pd.DataFrame, group: pd.Series, modality: Modality) -> Iterator[tuple[int, str]]:
-    """The row and the flag of each outlying measure. Scans with the same ``group`` code are peers."""
-    for rule in _OUTLIER_RULES[modality]:
-        values = measures[rule.measure]
-        with np.errstate(divide="ignore"):
-            transformed = rule.transform(values)
-        deviations = transformed - transformed.groupby(group).transform("median")
-        limit = np.maximum(rule.margin, OUTLIER_Z * _robust_sd(deviations, group))
-        distances = deviations.abs() if rule.two_sided else deviations
-        medians = values.groupby(group).transform("median")
-        for row in values.index[distances > limit]:
-            value, median = _rounded(values[row]), _rounded(medians[row])
-            yield row, f"{rule.label} is {value}; the site's median is {median}."
+@njit(cache=True)
+def _add_scaled(values: np.ndarray, sums: np.ndarray, counts: np.ndarray) -> float:
+    """Add the known values, divided by their root mean square, which is returned."""
+    known = ~np.isnan(values)
+    values = np.where(known, values, 0)
+    scale = np.sqrt(values @ values / known.sum()) or 1.0
+    sums += values / scale
+    counts += known
+    return scale
 
 
-def _robust_sd(deviations: pd.Series, group: pd.Series) -> pd.Series:
-    """For each scan, the SD of its group, estimated from the median absolute deviation."""
-    by_group = deviations.abs().groupby(group)
-    group_mad, study_mad = by_group.transform("median"), deviations.abs().median()
-    is_large = by_group.transform("size") >= MIN_PEERS_FOR_OWN_SD
-    return MAD_TO_SD * group_mad.where(is_large, group_mad.clip(lower=study_mad))
+def _outlier_flags(
+    measures: dict[str, np.ndarray], scans: np.ndarray, groups: np.ndarray, modality: Modality
+) -> Iterator[tuple[int, str]]:
+    """The scan and the flag of each outlying measure among ``scans``. Those of one group are peers."""
+    rules, group = _OUTLIER_RULES[modality], groups[scans]
+    values = np.array([measures[rule.measure][scans] for rule in rules])
+    with np.errstate(divide="ignore", invalid="ignore"):
+        transformed = np.array([rule.transform(row) for rule, row in zip(rules, values, strict=True)])
+        deviations = transformed - _group_medians(transformed, group)
+    limits, medians = OUTLIER_Z * _robust_sd(deviations, group), _group_medians(values, group)
+    for k, rule in enumerate(rules):
+        distances = np.abs(deviations[k]) if rule.two_sided else deviations[k]
+        for outlier in np.flatnonzero(distances > np.maximum(rule.margin, limits[k])):
+            value, median = _rounded(values[k, outlier]), _rounded(medians[k, outlier])
+            yield scans[outlier], f"{rule.label} is {value}; the site's median is {median}."
+
+
+def _robust_sd(deviations: np.ndarray, group: np.ndarray) -> np.ndarray:
+    """For each measure and scan, the SD of its group, estimated from the median absolute deviation."""
+    group_mad, study_mad = (_group_medians(np.abs(deviations), codes) for codes in (group, 0 * group))
+    is_large = np.bincount(group)[group] >= MIN_PEERS_FOR_OWN_SD
+    return MAD_TO_SD * np.where(is_large, group_mad, np.maximum(group_mad, study_mad))
+
+
+def _group_medians(values: np.ndarray, group: np.ndarray) -> np.ndarray:
+    """For each measure and scan, the median of its group's known values."""
+    return pd.DataFrame(values.T).groupby(group).transform("median").to_numpy().T
 
 
 def _rounded(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
-def _copies_within_person(edges: np.ndarray, people: pd.Series) -> pd.Index:
-    """The rows whose matrix is identical to an earlier one under the same label."""
-    digests = [xxh3_128_hexdigest(edges[row].tobytes()) for row in people.index]
-    return people.index[people.to_frame().assign(digest=digests).duplicated()]
+def _copies_within_person(edges: np.ndarray, rows: np.ndarray, people: np.ndarray) -> Iterator[int]:
+    """The positions of the ``rows`` whose matrix is identical to an earlier one under the same label."""
+    first: dict[tuple[str, str], int] = {}
+    for scan, row in enumerate(rows):
+        if first.setdefault((people[row], xxh3_128_hexdigest(edges[row].tobytes())), scan) != scan:
+            yield scan
 
 
 def same_person_flags(scans: pd.DataFrame) -> list[str]:

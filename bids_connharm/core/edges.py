@@ -10,6 +10,7 @@ import numpy as np
 Modality = Literal["sc", "fc"]
 MODALITIES: tuple[Modality, ...] = ("sc", "fc")
 DIAGONAL: dict[Modality, float] = {"sc": 0.0, "fc": 1.0}
+CACHED_CELLS = 2**16  # A block of this size stays in the processor's cache from one operation to the next.
 
 
 def count_regions(n_edges: int) -> int:
