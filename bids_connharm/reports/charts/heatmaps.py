@@ -94,13 +94,21 @@ def downsampled(matrix: np.ndarray, max_pixels: int = FULL.max_pixels) -> np.nda
     """Shrink a matrix to ``max_pixels`` by averaging blocks of cells, leaving out those that are missing."""
     if max(matrix.shape) <= max_pixels:
         return matrix
-    rows, columns = (np.arange(0, size, ceil(size / max_pixels)) for size in matrix.shape)
-    known = ~np.isnan(matrix)
+    height, width = (ceil(size / max_pixels) for size in matrix.shape)
+    padded = np.pad(
+        matrix, [(0, -len(matrix) % height), (0, -matrix.shape[1] % width)], constant_values=np.nan
+    )
+    known = ~np.isnan(padded)
     totals, counts = (
-        np.add.reduceat(np.add.reduceat(values, rows), columns, axis=1)
-        for values in (np.where(known, matrix, 0), known.astype(np.float32))
+        _row_sums(_row_sums(values, height).T, width).T
+        for values in (np.where(known, padded, 0), known.astype(np.float32))
     )
     return np.divide(totals, counts, out=np.full_like(totals, np.nan), where=counts > 0)
+
+
+def _row_sums(values: np.ndarray, step: int) -> np.ndarray:
+    """The sum of each ``step`` rows. np.add.reduceat is several times slower."""
+    return values[::step] + sum(values[start::step] for start in range(1, step))
 
 
 @cache

@@ -100,7 +100,7 @@ def _panel(panel: MatrixPanel, side: float, axis: MatrixAxis, detail: Detail) ->
     for strip in axis.strips:
         parts.append(_IMAGE.format(y, side, STRIP_HEIGHT, strip))
         y += STRIP_HEIGHT + 1
-    matrix = panel.matrix if axis.order is None else panel.matrix[np.ix_(axis.order, axis.order)]
+    matrix = panel.matrix if axis.order is None else panel.matrix[axis.order].take(axis.order, axis=1)
     image = heatmap(matrix, panel.scale, detail)
     if detail.upper_half:
         name = "m" + xxhash.xxh32_hexdigest(image.encode())

@@ -2,9 +2,11 @@
 
 import re
 from base64 import b64encode
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePath
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -14,7 +16,7 @@ from bids_connharm.core.connectome import Connectome
 from bids_connharm.core.edges import MODALITIES, Modality
 from bids_connharm.io.derivatives.group import GroupTables, analysed_scans, read_run
 from bids_connharm.io.derivatives.relmat import OVERLAY_FIELD, relmat_files
-from bids_connharm.io.derivatives.subject import ParticipantFiles, SessionTask
+from bids_connharm.io.derivatives.subject import SCAN_COLUMNS, ParticipantFiles, SessionTask
 from bids_connharm.io.derivatives.uris import assembled_uri
 from bids_connharm.io.layout.sources import Source
 from bids_connharm.io.readers import TRACKING_READER
@@ -40,6 +42,14 @@ class ScanResults:
     predictions: tuple[pd.DataFrame, str] | None
 
 
+class _Matrix(NamedTuple):
+    """Where a cohort has the matrix of a stem."""
+
+    stem: str
+    modality: Modality
+    row: int
+
+
 def write_subject_outputs(plan: Plan, screening: Screening, results: ScanResults | None) -> list[Path]:
     """Write the files of the plan's participants, and return the paths of their reports.
 
@@ -48,7 +58,8 @@ def write_subject_outputs(plan: Plan, screening: Screening, results: ScanResults
     """
     participants, failures = plan.sources_by_participant(), plan.log.failures | screening.log.failures
     result_rows = _rows_by_participant(results.after.scans) if results else {}
-    screened_rows = _rows_by_participant(screening.scans)
+    matrices = _matrices_by_participant(results) if results else {}
+    flags = _flags_by_participant(screening.scans)
     analysed = {} if plan.settings.is_group else analysed_scans(plan.output)
     this_run = plan.provenance | (
         describe_saved_classifier(results.model) if results and plan.model_dir else {}
@@ -73,19 +84,22 @@ def write_subject_outputs(plan: Plan, screening: Screening, results: ScanResults
             files = ParticipantFiles(plan.output, participant)
             if result_rows:
                 files.remove_results(is_replaced, "model")
+        harmonized: dict[str, Connectome] = {}
         if results and participant in result_rows:
             runs = _runs_by_average(plan, [source for source in sources if source.id not in failures])
-            _write_results(files, results, result_rows[participant], kept, runs)
-        if participant in screened_rows:
-            flags = _flags(screening.scans.iloc[screened_rows[participant]])
-            files.write_problems("flags", flags, replacing=is_replaced)
+            new = [matrix for matrix in matrices[participant] if SessionTask.of(matrix.stem) not in kept]
+            harmonized = _write_matrices(files, results, new, runs)
+            _write_predictions(files, results, result_rows[participant])
+        if participant in flags:
+            files.write_problems("flags", flags[participant], replacing=is_replaced)
         failed = [source.id for source in sources if source.id in failures]
         own_failures = {stem: failures[stem] for stem in failed if SessionTask.of(stem) not in kept}
         files.write_problems("failures", own_failures, replacing=is_replaced)
         overlays = _overlays(plan, [source for source in sources if source.id in own_failures])
         files.write_problems("overlays", dict(overlays), replacing=is_replaced)
         run = finished_run if kept and not results else this_run
-        reports.append(write_subject_report(files, run, context if kept or plan.settings.is_group else None))
+        own_context = context if kept or plan.settings.is_group else None
+        reports.append(write_subject_report(files, run, own_context, harmonized))
         report_progress("Writing reports", len(reports), len(participants))
     return reports
 
@@ -100,14 +114,20 @@ def _overlays(plan: Plan, failed: list[Source]) -> Iterator[tuple[str, str]]:
             yield source.id, b64encode(overlay).decode()
 
 
-def write_subject_report(files: ParticipantFiles, run: dict, context: StudyContext | None) -> Path:
-    """Report what the participant's folder holds, whichever runs wrote it."""
+def write_subject_report(
+    files: ParticipantFiles,
+    run: dict,
+    context: StudyContext | None,
+    just_harmonized: Mapping[str, Connectome] | None = None,
+) -> Path:
+    """Report what the participant's folder holds, whichever runs wrote it.
+
+    ``just_harmonized`` has, by stem, the harmonized matrices that need not be read back.
+    """
     flags, summaries = files.problems("flags"), []
     for stem in files.stems():
         assembled, sidecar = read_relmat(files.path(stem, "assembled")), files.sidecar(stem, "assembled")
-        harmonized_path = files.path(stem, "harmonized")
-        is_harmonized = files.sidecar(stem, "harmonized") and harmonized_path.is_file()
-        harmonized = read_relmat(harmonized_path) if is_harmonized else None
+        harmonized = (just_harmonized or {}).get(stem) or _read_harmonized(files, stem)
         quality = dict(sidecar.get("QC", {}))
         own_flags = quality.pop("flags", [])
         summary = ConnectomeSummary(
@@ -133,12 +153,18 @@ def write_subject_report(files: ParticipantFiles, run: dict, context: StudyConte
     )
 
 
+def _read_harmonized(files: ParticipantFiles, stem: str) -> Connectome | None:
+    path = files.path(stem, "harmonized")
+    return read_relmat(path) if files.sidecar(stem, "harmonized") and path.is_file() else None
+
+
 def harmonized_relmat_files(cohort: Cohort, model: Model) -> Iterator[tuple[str, bytes]]:
     """The name and content of the files of each harmonized matrix, for a cohort with no output folder."""
     for modality in (modality for modality in harmonizers_in_use(model) if modality in cohort.edges):
         rows = cohort.distinct(modality)
         for row, name in zip(rows, _matrix_names(cohort.scans, modality, rows), strict=True):
-            yield from _harmonized_files(f"{modality}/{name}", cohort, modality, row, model).items()
+            matrix = _Matrix(f"{modality}/{name}", modality, row)
+            yield from _harmonized_files(matrix, cohort, model)[1].items()
 
 
 def _matrix_names(scans: pd.DataFrame, modality: Modality, rows: np.ndarray) -> list[str]:
@@ -154,6 +180,15 @@ def _rows_by_participant(scans: pd.DataFrame) -> dict[str, np.ndarray]:
     return scans.groupby("participant_id").indices if len(scans) else {}
 
 
+def _matrices_by_participant(results: ScanResults) -> dict[str, list[_Matrix]]:
+    matrices, scans = defaultdict(list), results.after.scans
+    for modality in results.before.edges:
+        people, stems = scans["participant_id"].tolist(), scans[f"{modality}_id"].tolist()
+        for row in results.before.distinct(modality):
+            matrices[people[row]].append(_Matrix(stems[row], modality, row))
+    return matrices
+
+
 def _runs_by_average(plan: Plan, sources: list[Source]) -> dict[str, list[str]]:
     """The URIs of the assembled matrices that are averaged, by the stem of their average."""
     runs: dict[str, list[str]] = {}
@@ -163,51 +198,49 @@ def _runs_by_average(plan: Plan, sources: list[Source]) -> dict[str, list[str]]:
     return runs
 
 
-def _write_results(
-    files: ParticipantFiles,
-    results: ScanResults,
-    rows: np.ndarray,
-    kept: Collection[SessionTask],
-    runs: Mapping[str, list[str]],
-) -> None:
-    """Write a participant's harmonized matrices, any averages of runs behind them, and their predictions.
-
-    The matrices of the ``kept`` scans are left as they are.
-    """
-    before, after = results.before.take(rows), results.after.take(rows)
+def _write_matrices(
+    files: ParticipantFiles, results: ScanResults, matrices: list[_Matrix], runs: Mapping[str, list[str]]
+) -> dict[str, Connectome]:
+    """Write harmonized matrices and any averages of runs behind them. Return the former, by stem."""
     contents: dict[str, bytes] = {}
-    for modality in before.edges:
-        for row in before.distinct(modality):
-            scan = after.scans.iloc[row]
-            stem = scan[f"{modality}_id"]
-            if SessionTask.of(stem) in kept:
-                continue
-            # An average is not written where one of its runs has its name.
-            sources = runs.get(stem, [assembled_uri(stem)])
-            if "Fingerprint" not in files.sidecar(stem, "assembled"):
-                average = _connectome(before, modality, row, ["The average of several runs."])
-                contents |= relmat_files(stem, "assembled", average, Site=scan["site"], Sources=sources)
-                sources = [assembled_uri(stem)]
-            if modality in harmonizers_in_use(results.model):
-                contents |= _harmonized_files(stem, after, modality, row, results.model, sources)
+    harmonized = {}
+    for matrix in matrices:
+        stem, modality, row = matrix
+        # An average is not written where one of its runs has its name.
+        sources = runs.get(stem, [assembled_uri(stem)])
+        if "Fingerprint" not in files.sidecar(stem, "assembled"):
+            average = _connectome(results.before, modality, row, ["The average of several runs."])
+            site = results.after.scans["site"].iloc[row]
+            contents |= relmat_files(stem, "assembled", average, Site=site, Sources=sources)
+            sources = [assembled_uri(stem)]
+        if modality in harmonizers_in_use(results.model):
+            harmonized[stem], own_files = _harmonized_files(matrix, results.after, results.model, sources)
+            contents |= own_files
     files.write_matrices(contents)
+    return harmonized
+
+
+def _write_predictions(files: ParticipantFiles, results: ScanResults, rows: np.ndarray) -> None:
     if results.predictions:
         predictions, source = results.predictions
-        files.write_predictions(after.scans, predictions.iloc[rows], source)
+        scans = results.after.scans.reindex(columns=SCAN_COLUMNS)
+        files.write_predictions(scans.iloc[rows], predictions.iloc[rows], source)
 
 
 def _harmonized_files(
-    stem: str, cohort: Cohort, modality: Modality, row: int, model: Model, sources: Sequence[str] = ()
-) -> dict[str, bytes]:
-    scan, harmonizer = cohort.scans.iloc[row], model.harmonizers[modality]
-    notes = [scan[f"{modality}_notes"]]
+    matrix: _Matrix, cohort: Cohort, model: Model, sources: Sequence[str] = ()
+) -> tuple[Connectome, dict[str, bytes]]:
+    """A harmonized matrix, and its files."""
+    stem, modality, row = matrix
+    notes, harmonizer = [cohort.scans[f"{modality}_notes"].iloc[row]], model.harmonizers[modality]
     if len(sources) > 1:
         notes.append("It was harmonized from the average of several runs, of which one has its name.")
-    return relmat_files(
+    connectome = _connectome(cohort, modality, row, notes)
+    return connectome, relmat_files(
         stem,
         "harmonized",
-        _connectome(cohort, modality, row, notes),
-        Site=scan["site"],
+        connectome,
+        Site=cohort.scans["site"].iloc[row],
         Harmonizer=model.method(modality),
         ReferenceSite=harmonizer.reference_site,
         FitColumns=harmonizer.fit_columns,
@@ -225,20 +258,27 @@ def _connectome(cohort: Cohort, modality: Modality, row: int, notes: Collection[
 
 def _on_atlas_of(assembled: Connectome, harmonized: Connectome) -> np.ndarray:
     """The harmonized matrix, which has the whole study's regions, on those of the scan."""
-    order = pd.Index(harmonized.atlas.regions).get_indexer(assembled.atlas.regions)
+    if harmonized.atlas.regions == assembled.atlas.regions:
+        return harmonized.matrix()
+    # Names lose any spaces around them when they are read.
+    order = pd.Index(harmonized.atlas.regions).str.strip().get_indexer(assembled.atlas.regions)
     # A region that the study lacks has the position -1, which is the added row and column of NaN.
     return np.pad(harmonized.matrix(), (0, 1), constant_values=np.nan)[np.ix_(order, order)]
 
 
-def _flags(scans: pd.DataFrame) -> dict[str, list[str]]:
-    """The QC flags of each of a participant's matrices that has any."""
-    flags = {}
+def _flags_by_participant(scans: pd.DataFrame) -> dict[str, dict[str, list[str]]]:
+    """For each screened participant, the QC flags of each of their matrices that has any."""
+    flags: dict[str, dict[str, list[str]]] = {person: {} for person in scans.get("participant_id", ())}
     for modality in (modality for modality in MODALITIES if f"{modality}_id" in scans):
-        for stem, rows in scans.groupby(f"{modality}_id"):  # A session's tasks share its SC.
-            scan = rows.iloc[0]
-            messages = list(filter(None, [scan[f"{modality}_flags"], *same_person_flags(rows.head(1))]))
-            if not rows["included"].any():
+        key = f"{modality}_id"
+        firsts = (
+            scans.dropna(subset=key).drop_duplicates(key).sort_values(key)
+        )  # A session's tasks share its SC.
+        included = set(scans[key][scans["included"]])
+        columns = (firsts[name] for name in ("participant_id", key, f"{modality}_flags"))
+        for person, stem, *messages in zip(*columns, same_person_flags(firsts), strict=True):
+            if stem not in included:
                 messages.append("It was left out of the analysis.")
-            if messages:
-                flags[str(stem)] = messages
+            if any(messages):
+                flags[person][stem] = list(filter(None, messages))
     return flags
