@@ -1,7 +1,7 @@
 """How the output folder's JSON files and tables are written, and read back unchanged."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -92,17 +92,13 @@ def read_output_table(path: Path, text: Iterable[str] | None = None) -> pd.DataF
 
 def _with_text_changed(table: pd.DataFrame, change: Callable[[str], str]) -> pd.DataFrame:
     """Apply ``change`` to the headers, and to each distinct text in the cells."""
-    changed = table.copy(deep=False)
-    for name, texts in _distinct_texts(table):
-        changes = {text: change(text) for text in texts if change(text) != text}
+    changed = table.set_axis([change(str(name)) for name in table], axis=1)
+    for name, (_, cells) in zip(changed, table.items(), strict=True):
+        distinct = [] if cells.dtype.kind in "biuf" else cells.unique()
+        changes = {text: change(text) for text in distinct if isinstance(text, str) and change(text) != text}
         if changes:
-            changed[name] = [changes.get(cell, cell) for cell in table[name]]
-    return changed.rename(columns=lambda name: change(str(name)))
-
-
-def _distinct_texts(table: pd.DataFrame) -> Iterator[tuple[Any, list[str]]]:
-    for name, cells in table.select_dtypes(exclude=["number", "bool"]).items():
-        yield name, [cell for cell in cells.unique() if isinstance(cell, str)]
+            changed[name] = [changes.get(cell, cell) for cell in cells]
+    return changed
 
 
 def text_columns(table: pd.DataFrame) -> list[str]:

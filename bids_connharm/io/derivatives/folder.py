@@ -1,6 +1,7 @@
 """Write and remove the files of an output folder, each whole or not at all."""
 
 import contextlib
+import os
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
@@ -36,7 +37,8 @@ class OutputFolder:
 
     def names(self) -> set[str]:
         """Every file in the folder, whoever wrote it."""
-        return {path.relative_to(self.root).as_posix() for path in self.root.rglob("*") if path.is_file()}
+        start = len(f"{self.root}/")  # pathlib takes several times as long.
+        return {f"{folder}/{name}"[start:] for folder, _, names in os.walk(self.root) for name in names}
 
     def has(self, name: str) -> bool:
         return (self.root / name).is_file()

@@ -1,6 +1,7 @@
 """A connectome as a labelled ``relmat.tsv`` and its JSON sidecar."""
 
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from pathlib import PurePath
 from typing import Any
 
@@ -50,9 +51,14 @@ def relmat_bytes(connectome: Connectome) -> bytes:
     if matrix.dtype == float:
         cells = cells.replace(b".0,", b",").replace(b".0]", b"]").replace(b"null", MISSING.encode())
     cells = cells.replace(b",", b"\t")
-    names = [quoted(escape_formula(region)).encode() for region in connectome.atlas.regions]
+    names = _region_cells(connectome.atlas.regions)
     rows = map(b"\t".join, zip(names, cells[2:-2].split(b"]\t["), strict=True))
     return b"\n".join([b"\t".join([b"Node", *names]), *rows, b""])
+
+
+@lru_cache(maxsize=4)
+def _region_cells(regions: tuple[str, ...]) -> list[bytes]:
+    return [quoted(escape_formula(region)).encode() for region in regions]
 
 
 def sidecar(connectome: Connectome, **fields: Any) -> dict[str, Any]:

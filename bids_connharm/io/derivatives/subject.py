@@ -1,7 +1,9 @@
 """One participant's files in the output folder."""
 
+import os
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
+from itertools import product
 from pathlib import Path, PurePath
 from typing import Any, Literal, NamedTuple, get_args
 
@@ -21,7 +23,7 @@ SCAN_COLUMNS = ["session_id", "task", "run"]
 Problem = Literal["flags", "failures", "overlays"]
 PREDICTIONS_HEADER = "\t".join([*SCAN_COLUMNS, "source", "predicted"])
 # A report is known as ours by this pattern, in which the study's name may follow the participant's.
-REPORT_TITLE = "<title>{} \N{MIDDLE DOT} [^<]*bids-connharm</title>"
+REPORT_TITLE = re.compile("<title>([^<]*?) \N{MIDDLE DOT} [^<]*bids-connharm</title>".encode())
 HEAD_BYTES = 2048  # The header of a table, or the title of a report, is within these.
 
 
@@ -34,7 +36,7 @@ class SessionTask(NamedTuple):
     @classmethod
     def of(cls, name: str) -> "SessionTask":
         """Read it from the name of one of our files."""
-        entities = parse_entities(PurePath(name).name)
+        entities = parse_entities(re.sub("^sub-[^_]*", "", PurePath(name).name))
         session = entities.get("session")
         return cls(f"ses-{session}" if session else "", entities.get("task", ""))
 
@@ -144,7 +146,7 @@ class ParticipantFiles:
         rows = scans.reindex(columns=SCAN_COLUMNS).assign(source=source)
         replaced = set(_session_tasks(rows))
         others = self._predictions_without(lambda scan: scan in replaced, [source])
-        self._store_predictions(others, rows.join(predictions.set_axis(rows.index)))
+        self._store_predictions(others, pd.concat([rows, predictions.set_axis(rows.index)], axis=1))
 
     def write_report(self, html: str) -> Path:
         self.output.write({self._report_name: html.encode()})
@@ -173,21 +175,19 @@ class ParticipantFiles:
         return {stem: sidecar for stem, sidecar in sidecars.items() if sidecar}
 
     def _stems_on_disk(self, stage: str) -> Iterator[str]:
-        own_folder, ending = self.output.root / self.participant_id, relmat_name("", stage, "json")
-        for folder in (own_folder, *own_folder.glob("ses-*")):
-            parts = folder.relative_to(self.output.root).parts
-            for datatype in DATATYPES.values():
-                # A pattern with the participant's label in it would be compiled for each of them.
-                for path in (folder / datatype).glob(f"*{ending}"):
-                    if path.name.startswith("_".join([*parts, ""])):
-                        yield "/".join([*parts, datatype, path.name.removesuffix(ending)])
+        root, person, ending = self.output.root, self.participant_id, relmat_name("", stage, "json")
+        sessions = [[person, name] for name in _names_in(f"{root}/{person}") if name.startswith("ses-")]
+        for levels, datatype in product([[person], *sessions], DATATYPES.values()):
+            folder, start = "/".join([*levels, datatype]), "_".join([*levels, ""])
+            for name in _names_in(f"{root}/{folder}"):
+                if name.startswith(start) and name.endswith(ending):
+                    yield f"{folder}/{name.removesuffix(ending)}"
 
     def _has_predictions(self) -> bool:
         return self._head(self._predictions_name).startswith(PREDICTIONS_HEADER.encode())
 
     def _has_report(self) -> bool:
-        title = REPORT_TITLE.format(re.escape(self.participant_id)).encode()
-        return bool(re.search(title, self._head(self._report_name)))
+        return self.participant_id.encode() in REPORT_TITLE.findall(self._head(self._report_name))
 
     def _head(self, name: str) -> bytes:
         if not self.output.has(name):
@@ -199,10 +199,18 @@ class ParticipantFiles:
         return f"{self.participant_id}/{self.participant_id}_{ending}"
 
 
+def _names_in(folder: str) -> list[str]:
+    """What a folder holds, if it can be read. pathlib takes several times as long."""
+    try:
+        return os.listdir(folder)  # noqa: PTH208
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        return []
+
+
 def _session_tasks(rows: pd.DataFrame) -> list[SessionTask]:
     return list(map(SessionTask, rows["session_id"].fillna(""), rows["task"].fillna("")))
 
 
 def _unused_classes(rows: pd.DataFrame) -> list[str]:
-    unused = rows.filter(like="probability_").isna().all()
-    return [] if rows["predicted"].isna().all() else list(unused.index[unused])
+    unused = [name for name in rows if name.startswith("probability_") and not rows[name].count()]
+    return unused if unused and rows["predicted"].count() else []

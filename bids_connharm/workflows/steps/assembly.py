@@ -5,7 +5,7 @@ import logging
 from base64 import b64encode
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -165,10 +165,15 @@ class _Assembler:
             if not is_unchanged:
                 self._report_change(stem)
             return
-        if not (is_unchanged or is_repair):
+        if self._had_files and not (is_unchanged or is_repair):
             self.files.remove_assembled([stem])
         self._unstage(stem)
         self.files.write_matrices(contents)
+
+    @cached_property
+    def _had_files(self) -> bool:
+        """Whether the participant had files before the first one was written, which could now be stale."""
+        return bool(self.files.names())
 
     def _must_stage(self, stem: str) -> bool:
         if self.plan.settings.is_group:
