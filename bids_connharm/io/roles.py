@@ -30,11 +30,11 @@ def assign_roles(
     table = table.copy()
     roles: dict[str, str] = {}
     datasets = table["dataset"].fillna("") if pooled else pd.Series("", table.index)
+    # In a pooled study, the rows without a dataset are of people who have no files.
+    parts = [(dataset, part) for dataset, part in table.groupby(datasets) if dataset or not pooled]
     for role in (role for role in ROLES if role not in KEY_ROLES):
         chosen = set()
-        for dataset, part in table.groupby(datasets):
-            if pooled and not dataset:  # These are the rows of people who have no files.
-                continue
+        for dataset, part in parts:
             candidates = named[role] if role in named else _candidates(role, part)
             if not candidates:
                 continue

@@ -148,7 +148,7 @@ def read_study_rows(path: Path, role: str, standard: Collection[str], named: str
 
 def find_header(text: str, is_required: Callable[[str], bool], separators: str = SEPARATORS) -> Header | None:
     """The first line with a required cell. One with no other cell may be a title, so it comes last."""
-    lines = re.sub("\r\n?", "\n", text).removesuffix("\x1a").split("\n")
+    lines = text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a").split("\n")
     alone = None
     for separator in separators:
         # Titles have spaces too, so these separate the columns only if nothing else does.

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from operator import attrgetter
 from pathlib import Path
 
 from bids_connharm.core.errors import InputError
@@ -200,7 +201,7 @@ def _subject_files(folder: Folder, top: os.DirEntry[str], subject: str, log: Log
 def _visible_entries(location: str | Path, log: Log) -> list[os.DirEntry[str]]:
     try:
         with os.scandir(location) as entries:
-            return sorted((entry for entry in entries if entry.name[0] != "."), key=lambda entry: entry.name)
+            return sorted([entry for entry in entries if entry.name[0] != "."], key=attrgetter("name"))
     except OSError as error:
         reason = f"The folder cannot be read: {error.strerror}."
         log.skipped.append(Skipped(str(location), reason, failed=True))

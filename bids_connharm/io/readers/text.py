@@ -44,13 +44,19 @@ def parse_relmat(data: bytes) -> TextMatrix:
     header, *lines = data.splitlines()
     require_supported_size(len(lines))
     with suppress(ValueError, TypeError):
-        # As JSON the numbers are parsed exactly, and several times faster than by a table reader.
-        row_names, rows = zip(*(line.split(b"\t", 1) for line in lines), strict=True)
-        as_json = b"],[".join(rows).replace(b"\t", b",").replace(b"n/a", b"null")
-        values = np.array(orjson.loads(b"[[" + as_json + b"]]"), float)
+        row_names, rows = zip(*map(_parse_named_row, lines), strict=True)
+        values = np.array(rows)
         first_row, first_column = decode(header + b"\n" + b"\t".join(row_names)).split("\n")
         return _order_columns_as_rows(values, split(first_column, "\t"), split(first_row, "\t")[1:])
     return parse_matrix(decode(data))
+
+
+def _parse_named_row(line: bytes) -> tuple[bytes, np.ndarray]:
+    """As JSON the numbers are parsed exactly, and several times faster than by a table reader."""
+    name, cells = line.split(b"\t", 1)
+    if b"/" in cells:  # One character is found much faster than three.
+        cells = cells.replace(b"n/a", b"null")
+    return name, np.array(orjson.loads(b"[%b]" % cells.replace(b"\t", b",")), float)
 
 
 def parse_matrix(text: str) -> TextMatrix:
