@@ -5,6 +5,7 @@ import pytest
 from benchmarks._harness import as_cohort, reference_tool
 from bids_connharm import Cohort, simulate_study
 from bids_connharm.core.folds import grouped_folds, person_ids, person_weights
+from bids_connharm.duplicates import _centred_ranks
 from bids_connharm.qc import link_duplicates, same_person_groups, scan_qc
 
 N_PEOPLE = 40
@@ -101,3 +102,10 @@ def test_most_real_retests_are_linked_and_no_two_people():
 
     assert people.nunique().max() == 1
     assert (people.transform("size") > 1).mean() > 0.75
+
+
+def test_ranks_are_those_of_pandas_with_ties_and_missing_values():
+    values = np.random.default_rng(0).choice([np.nan, *range(8)], (30, 50)).astype(np.float32)
+    values[:, 0] = np.nan
+    ranks = pd.DataFrame(values).rank()
+    np.testing.assert_array_equal(_centred_ranks(values), (ranks - ranks.mean()).fillna(0))
