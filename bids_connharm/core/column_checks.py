@@ -47,6 +47,8 @@ def check_column(scans: pd.DataFrame, name: str) -> None:
 
 
 def _check_age_units(ages: pd.Series, groups: pd.Series) -> None:
+    if not ages.max() > MAX_MEDIAN_AGE:
+        return
     summary = ages.groupby(groups).agg(["count", "min", "median", "max"]).dropna()
     medians = summary["median"]
     too_old = (medians > MAX_MEDIAN_AGE) & (summary["count"] >= MIN_AGES_FOR_A_MEDIAN)
@@ -90,7 +92,7 @@ def _codings_differ(ours: set[str], theirs: set[str]) -> bool:
 
 
 def _check_stray_values(numbers: pd.Series) -> None:
-    stray = _stray_values(numbers)
+    stray = _stray_values(numbers.to_numpy())
     if role_of(numbers.name) == "age":
         stray = [age for age in stray if not 0 <= age <= MAX_AGE]
     if stray:
@@ -102,20 +104,21 @@ def _check_stray_values(numbers: pd.Series) -> None:
         )
 
 
-def _stray_values(numbers: pd.Series) -> list[float]:
+def _stray_values(numbers: np.ndarray) -> list[float]:
     """The few values that lie far outside all the others, unless those have a long tail themselves."""
-    distinct = numbers.unique()
-    outermost_first = distinct[np.argsort(-np.abs(distinct - numbers.median()))]
+    if len(numbers) < MIN_VALUES_TO_JUDGE:
+        return []
+    distinct = pd.unique(numbers)
+    outermost_first = distinct[np.argsort(-np.abs(distinct - np.median(numbers)))]
     for n_stray in range(MAX_STRAY_VALUES, 0, -1):
         outer, inner = outermost_first[:n_stray], outermost_first[n_stray:]
-        n_inner = numbers.isin(inner).sum()
+        n_inner = (numbers[:, None] != outer).all(1).sum()
         if len(inner) < 2 or n_inner < max(MIN_VALUES_TO_JUDGE, (1 - MAX_STRAY_SHARE) * len(numbers)):
             continue
-        has_long_tail = np.ptp(inner) > MAX_SPAN_IN_IQRS * np.ptp(np.quantile(inner, [0.25, 0.75]))
         are_far = all(
             abs(value) >= MIN_STRAY_MAGNITUDE and is_far_outside(value, inner.min(), inner.max())
             for value in outer
         )
-        if are_far and not has_long_tail:
+        if are_far and np.ptp(inner) <= MAX_SPAN_IN_IQRS * np.ptp(np.quantile(inner, [0.25, 0.75])):
             return sorted(outer)
     return []

@@ -1,5 +1,6 @@
 """Code the columns of a study table as regressors."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -12,7 +13,14 @@ from bids_connharm.core.columns import AS_DESCRIBED, AS_WRITTEN, forms_of, role_
 from bids_connharm.core.errors import InputError, listing
 from bids_connharm.core.folds import person_ids
 from bids_connharm.core.state import VALUE, Array, ListOf, OneOf, State, Stateful
-from bids_connharm.core.values import as_categories, as_numbers, category_name, is_numeric, note_missing_codes
+from bids_connharm.core.values import (
+    as_categories,
+    as_numbers,
+    category_name,
+    distinct_cells,
+    is_numeric,
+    note_missing_codes,
+)
 
 # How far past the fitted range a number is followed, as a share of that range.
 EXTRAPOLATION = 0.1
@@ -88,11 +96,11 @@ class NumberTerm(Stateful):
 
         A number outside the fitted range is followed a little way or, without ``extrapolate``, is missing.
         """
-        numbers = as_numbers(column, (self.low, self.high))
+        numbers = as_numbers(column, (self.low, self.high)).to_numpy()
         if not extrapolate:
-            numbers = numbers.where(numbers.between(self.low, self.high))
+            numbers = np.where(self._is_outside(numbers), np.nan, numbers)
         margin = EXTRAPOLATION * (self.high - self.low)
-        x = numbers.to_numpy().clip(self.low - margin, self.high + margin)[:, None]
+        x = numbers.clip(self.low - margin, self.high + margin)[:, None]
         if not self.knots:
             return x
         knots = np.array(self.knots)
@@ -102,15 +110,18 @@ class NumberTerm(Stateful):
 
     def remarks(self, column: pd.Series) -> np.ndarray:
         """For each scan, a note if its value is missing or out of range, or else empty text."""
-        numbers = as_numbers(column, (self.low, self.high))
+        numbers = as_numbers(column, (self.low, self.high)).to_numpy()
         return np.select(
-            [numbers.isna(), (numbers < self.low) | (numbers > self.high)],
+            [np.isnan(numbers), self._is_outside(numbers)],
             [
                 f"{self.name} is missing or not a number, so the average was assumed",
                 f"{self.name} is outside the fitted range, {self.low:g} to {self.high:g}",
             ],
             "",
         )
+
+    def _is_outside(self, numbers: np.ndarray) -> np.ndarray:
+        return (numbers < self.low) | (numbers > self.high)
 
 
 @dataclass
@@ -131,9 +142,12 @@ class CategoryTerm(Stateful):
 
     def cells(self, scans: pd.DataFrame) -> pd.Series:
         """Each scan's value, as a code or as its meaning, whichever is one of the levels."""
-        cells = scans[self.name].astype("str")
-        for form in (scans[form].astype("str") for form in forms_of(self.name) if form in scans):
-            cells = cells.where(self._level_positions(cells) >= 0, form)
+        cells = scans[self.name]
+        for form in forms_of(self.name):
+            if form != self.name and form in scans:
+                cells = cells.astype("str").where(
+                    self._level_positions(cells) >= 0, scans[form].astype("str")
+                )
         return cells
 
     def code(self, column: pd.Series, extrapolate: bool = True) -> np.ndarray:
@@ -149,7 +163,7 @@ class CategoryTerm(Stateful):
     def _level_positions(self, column: pd.Series) -> np.ndarray:
         """Each scan's level, or -1. Each cell is read on its own, so that no scan depends on the others."""
         levels = {category_name(level, self.name): k for k, level in enumerate(self.levels)}
-        codes, cells = pd.factorize(column.astype("str"))  # A missing cell has the code -1.
+        codes, cells = distinct_cells(column)
         return np.array([*(levels.get(category_name(cell, self.name), -1) for cell in cells), -1])[codes]
 
 
@@ -185,9 +199,8 @@ class CovariateCoder(Stateful):
         self.columns_ = [column for term in self.terms_ for column in term.columns]
         coded = self._code(scans, extrapolate=False)
         self.centre_, self.scale_ = np.nanmean(coded, 0), np.nanstd(coded, 0)
-        for term in self.terms_:
-            remarks = pd.Series(term.remarks(term.cells(scans)))
-            for remark, count in remarks[remarks != ""].value_counts().items():
+        for remarks in self.remarks(scans):
+            for remark, count in Counter(remarks[remarks != ""]).most_common():
                 self.notes_.append(f"In {count} of {len(scans)} scans, {remark}.")
         return self
 
@@ -259,12 +272,16 @@ class CovariateCoder(Stateful):
 def _without_isolated(values: pd.Series, people: pd.Series, curved: bool) -> pd.Series:
     """Leave out the values of the few people who lie apart from the rest, at either end."""
     min_gap = ISOLATING_GAP_OF_CURVE if curved else ISOLATING_GAP
-    for sign in (1, -1):
-        ranked = np.sort((sign * values).groupby(people[values.index]).max())
+    numbers, person = values.to_numpy(), pd.factorize(people.array, use_na_sentinel=False)[0]
+    kept = np.ones(len(numbers), bool)
+    for signed in (numbers, -numbers):
+        highest = np.full(len(numbers), -np.inf)
+        np.maximum.at(highest, person[kept], signed[kept])
+        ranked = np.sort(highest[highest > -np.inf])
         for n_apart in range(min(MAX_ISOLATED_PEOPLE, len(ranked) // 5), 0, -1):
             rest, nearest = ranked[:-n_apart], ranked[-n_apart]
             distance = nearest - rest.mean()
             if distance > ISOLATED_Z * rest.std() and nearest - rest[-1] > min_gap * distance:
-                values = values[sign * values <= rest[-1]]
+                kept &= signed <= rest[-1]
                 break
-    return values
+    return values[kept]

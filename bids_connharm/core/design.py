@@ -188,10 +188,10 @@ def _single_class_sites(scans: pd.DataFrame, target: str) -> list[str]:
 
 def _visits(scans: pd.DataFrame, time_is_modelled: bool) -> Iterator[Finding]:
     """Find people who change site between visits, mostly in one direction, as after a scanner upgrade."""
-    visit = visit_column(scans)
-    if visit is None:
+    visit, has_moved = visit_column(scans), changed_site(scans)
+    if visit is None or not has_moved.any():
         return
-    movers = scans[changed_site(scans)].dropna(subset=visit)
+    movers = scans[has_moved].dropna(subset=visit)
     n_movers = movers["participant_id"].nunique()
     if n_movers < 2:
         return
@@ -225,7 +225,10 @@ def _visits(scans: pd.DataFrame, time_is_modelled: bool) -> Iterator[Finding]:
 
 
 def _centred_by_site(coded: np.ndarray, sites: pd.Series) -> np.ndarray:
-    return coded - pd.DataFrame(coded).groupby(sites.to_numpy()).transform("mean").to_numpy()
+    site, names = pd.factorize(sites.array, use_na_sentinel=False)
+    sums = np.zeros((len(names), coded.shape[1]))
+    np.add.at(sums, site, coded)
+    return coded - (sums / np.bincount(site)[:, None])[site]
 
 
 def _share_explained_by_site(coded: np.ndarray, sites: pd.Series) -> float:

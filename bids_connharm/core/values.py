@@ -147,7 +147,7 @@ def _written_numbers(column: pd.Series) -> pd.Series:
 
 def _number_cells(column: pd.Series) -> tuple[np.ndarray, list[str]]:
     """A code for each cell, and the text of each code: that of a number, or else empty."""
-    codes, distinct = _distinct_cells(column)
+    codes, distinct = distinct_cells(column)
     cells = (cell.removesuffix("+") for cell in [*distinct, ""])
     return codes, [cell if _is_finite_number(cell) else "" for cell in cells]
 
@@ -188,16 +188,16 @@ def category_name(cell: str, column_name: object) -> str:
 
 def as_categories(column: pd.Series) -> pd.Series:
     """A study table's column as the names of its categories, with NaN for missing."""
-    codes, distinct = _distinct_cells(column)
+    codes, distinct = distinct_cells(column)
     missing = MISSING_AMONG_NUMBERS if _is_mostly_numbers(distinct) else _missing_categories(column.name)
     names = [None if cell.casefold() in missing else category_name(cell, column.name) for cell in distinct]
     values = pd.array(names, "str").take(np.where(_has_missing_code(column), -1, codes), allow_fill=True)
     return pd.Series(values, column.index, name=column.name)
 
 
-def _distinct_cells(column: pd.Series) -> tuple[np.ndarray, list[str]]:
+def distinct_cells(column: pd.Series) -> tuple[np.ndarray, list[str]]:
     """A code for each cell, which is -1 for NaN, and the stripped text of each code."""
-    codes, distinct = pd.factorize(column.astype("str"))
+    codes, distinct = column.astype("str").array.factorize()
     return codes, [cell.strip() for cell in distinct.tolist()]
 
 
@@ -207,7 +207,7 @@ def _missing_categories(column_name: object) -> frozenset[str]:
 
 def _has_missing_code(column: pd.Series) -> pd.Series:
     """Which cells hold a code for a missing value, in a column of numbers, words or both."""
-    codes, distinct = _distinct_cells(column)
+    codes, distinct = distinct_cells(column)
     parsed = [parse_number(cell) for cell in distinct]
     if set(parsed).isdisjoint(MISSING_CODES):
         return pd.Series(False, column.index)
@@ -220,9 +220,9 @@ def _has_missing_code(column: pd.Series) -> pd.Series:
     return numbers.isin(_missing_codes(numbers))
 
 
-def _is_mostly_numbers(distinct_cells: Collection[str]) -> bool:
+def _is_mostly_numbers(distinct: Collection[str]) -> bool:
     """Whether a column has more different numbers than different words."""
-    filled = {cell for cell in distinct_cells if cell.casefold() not in MISSING_AMONG_NUMBERS}
+    filled = {cell for cell in distinct if cell.casefold() not in MISSING_AMONG_NUMBERS}
     numbers = set(filter(_is_plain_number, filled))
     words = {_standard_spelling(cell) for cell in filled - numbers}
     return len(numbers) > len(words)

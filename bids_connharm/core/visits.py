@@ -17,7 +17,7 @@ def visit_column(scans: pd.DataFrame) -> str | None:
 def followed_at_one_site(scans: pd.DataFrame) -> np.ndarray:
     """Mark the scans of people with several visits at that scan's site, whose change no scanner explains."""
     column = visit_column(scans)
-    if column is None:
+    if column is None or scans["participant_id"].is_unique:
         return np.zeros(len(scans), bool)
     return (scans.groupby(["participant_id", "site"])[column].transform("nunique") > 1).to_numpy()
 
@@ -25,7 +25,7 @@ def followed_at_one_site(scans: pd.DataFrame) -> np.ndarray:
 def changed_site(scans: pd.DataFrame) -> np.ndarray:
     """Mark the scans of people who were scanned at several sites, but never within one visit."""
     column = visit_column(scans)
-    if column is None:
+    if column is None or scans["participant_id"].is_unique:
         return np.zeros(len(scans), bool)
     people = scans["participant_id"]
     sites_in_visit = scans.groupby(["participant_id", column])["site"].transform("nunique")
