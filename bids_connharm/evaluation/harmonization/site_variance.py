@@ -9,6 +9,8 @@ import numpy as np
 import pandas as pd
 from scipy.linalg import orth
 
+from bids_connharm.core.edges import CACHED_CELLS, blocks
+
 JACKKNIFE_GROUPS = 20  # groups of people, each left out in turn
 SITE_PERMUTATIONS = 999
 Z_95 = 1.96  # the half-width of a 95% interval, in standard errors
@@ -69,8 +71,12 @@ class SiteAnova:
         residual_maker = np.eye(n_scans) - full.nuisance @ full.nuisance.T
         residuals = residual_maker @ products @ residual_maker
         basis, n_nuisance = np.hstack([full.nuisance, full.sites]), full.nuisance.shape[1]
-        orders = [np.arange(n_scans), *(rng.permutation(n_scans) for _ in range(SITE_PERMUTATIONS))]
-        squares = np.array([_sums_of_squares(residuals, basis[order]) for order in orders])
+        orders = np.tile(np.arange(n_scans), (1 + SITE_PERMUTATIONS, 1))
+        rng.permuted(orders[1:], axis=1, out=orders[1:])
+        squares = np.empty((len(orders), basis.shape[1]))
+        for block in blocks(len(orders), basis.size, CACHED_CELLS):
+            side_by_side = basis[orders[block].T].reshape(n_scans, -1)
+            squares[block].flat = _sums_of_squares(residuals, side_by_side)
         with np.errstate(divide="ignore", invalid="ignore"):
             ratio = squares[:, n_nuisance:].sum(1) / (residuals.trace() - squares.sum(1))
         return ratio * full.residual_df / full.sites.shape[1]

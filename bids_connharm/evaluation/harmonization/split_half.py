@@ -101,9 +101,10 @@ def split_in_halves(scans: pd.DataFrame, harmonizer: Harmonizer, seed: int) -> l
 
 def interleave_sites(scans: pd.DataFrame) -> pd.DataFrame:
     """Order the rows so that any ``head`` is a stratified sample: two of each site, then in proportion."""
-    sites = scans.groupby("site")["site"]
-    position_in_site = (sites.cumcount() - 1).clip(lower=0) / sites.transform("size")
-    return scans.iloc[np.argsort(position_in_site.to_numpy(), kind="stable")]
+    sites = scans.groupby("site")
+    site = sites.ngroup().to_numpy()
+    position_in_site = (sites.cumcount().to_numpy() - 1).clip(0) / np.bincount(site)[site]
+    return scans.iloc[np.argsort(position_in_site, kind="stable")]
 
 
 def _one_per_site(scans: pd.DataFrame) -> pd.DataFrame:
@@ -140,6 +141,6 @@ def _pairs(first: pd.DataFrame, second: pd.DataFrame, same: str) -> pd.DataFrame
         first[list({*keys, "site"})]
         .assign(first=first.index)
         .merge(second[keys].assign(second=second.index), on=keys)
-        .query("first != second")
     )
+    pairs = pairs[pairs["first"] != pairs["second"]]
     return interleave_sites(_one_per_site(pairs))[["first", "second", "site"]].head(MAX_PAIRS)
