@@ -29,11 +29,14 @@ def homotopic_edges(atlas: Atlas, mean: np.ndarray, match_graph: bool) -> np.nda
     Regions are paired by name. With ``match_graph``, which suits SC, they are also paired by their
     connections where the names fit poorly, and the more symmetric pairing is used.
     """
-    pairings = [_edge_pairing(_pair_by_name(atlas))]
-    if match_graph and _symmetry(mean, pairings[0]) < SUFFICIENT_SYMMETRY:
-        pairings.append(_edge_pairing(_pair_by_graph_matching(to_matrices(mean.clip(0)))))
-    best = max(pairings, key=lambda pairing: _symmetry(mean, pairing))
-    return best if _symmetry(mean, best) >= MIN_SYMMETRY else np.arange(len(mean))
+    pairing = _edge_pairing(_pair_by_name(atlas))
+    symmetry = _symmetry(mean, pairing)
+    if match_graph and symmetry < SUFFICIENT_SYMMETRY:
+        matched = _edge_pairing(_pair_by_graph_matching(to_matrices(mean.clip(0))))
+        matched_symmetry = _symmetry(mean, matched)
+        if matched_symmetry > symmetry:
+            pairing, symmetry = matched, matched_symmetry
+    return pairing if symmetry >= MIN_SYMMETRY else np.arange(len(mean))
 
 
 def _edge_pairing(region_pairing: np.ndarray) -> np.ndarray:
@@ -82,9 +85,13 @@ def soft_assignment(gradient: np.ndarray, beta: float) -> np.ndarray:
     gradient -= gradient.mean(1, keepdims=True)
     logits = beta * (gradient - gradient.max(1, keepdims=True)) / (gradient.std() or 1)
     match = np.exp(logits.clip(-30))
+    # The rows sum to one. The columns share the same total, or the factors would drift and overflow.
+    row_factors, column_sum = np.ones(len(match), match.dtype), len(match) / match.shape[1]
     for _ in range(SINKHORN_STEPS):
-        match /= match.sum(0)
-        match /= match.sum(1, keepdims=True)
+        column_factors = column_sum / (row_factors @ match)
+        row_factors = 1 / (match @ column_factors)
+    match *= column_factors
+    match *= row_factors[:, None]
     return match
 
 

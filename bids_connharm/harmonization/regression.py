@@ -103,8 +103,10 @@ def covariate_slopes(covariates: np.ndarray, membership: np.ndarray, values: np.
 def site_means(membership: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each site's mean of each edge, zero if never observed, and the number of scans behind it."""
     missing = np.isnan(values)
-    counts = membership.T @ ~missing
-    return membership.T @ np.where(missing, 0, values) / counts.clip(1), counts
+    counts = np.repeat(membership.sum(0)[:, None], values.shape[1], axis=1)
+    if missing.any():
+        values, counts = np.where(missing, 0, values), membership.T @ ~missing
+    return membership.T @ values / counts.clip(1), counts
 
 
 def reference_estimate(estimates: np.ndarray, counts: np.ndarray, reference_index: int | None) -> np.ndarray:
@@ -143,6 +145,7 @@ def shrink_unsupported(corrections: np.ndarray, support: np.ndarray, of_referenc
     """
     by_site = []
     for correction, weight in zip(corrections, np.minimum(support, of_reference), strict=True):
-        median = np.median(correction[..., weight == weight.max()]) if weight.any() else 0
+        is_shrunk = weight.any() and weight.min() < 1
+        median = np.median(correction[..., weight == weight.max()]) if is_shrunk else 0
         by_site.append(weight * correction + (1 - weight) * median)
     return np.array(by_site)

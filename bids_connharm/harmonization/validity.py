@@ -7,7 +7,7 @@ import pandas as pd
 from numba import njit
 from scipy.linalg.lapack import dpotrf
 
-from bids_connharm.core.correlations import completed, spectral, unit_diagonal
+from bids_connharm.core.correlations import completed, unit_diagonal
 from bids_connharm.core.edges import count_regions, edge_ends, to_edges, to_matrices
 from bids_connharm.core.errors import TrainingError
 
@@ -117,8 +117,11 @@ def _is_semidefinite(matrix: np.ndarray, tolerance: float = ROUNDING) -> bool:
     return dpotrf(shifted.T, clean=False, overwrite_a=True)[1] == 0
 
 
-def _floored(matrix: np.ndarray, floor: float) -> np.ndarray:
-    return spectral(matrix, lambda values: values.clip(floor))
+def _floored_root(matrix: np.ndarray, floor: float) -> np.ndarray:
+    """A factor whose product with its transpose is the matrix with no eigenvalue below ``floor``."""
+    values, vectors = np.linalg.eigh(matrix)
+    vectors *= np.sqrt(values.clip(floor))
+    return vectors
 
 
 def _repaired(matrix: np.ndarray) -> np.ndarray:
@@ -127,8 +130,9 @@ def _repaired(matrix: np.ndarray) -> np.ndarray:
     Flooring the eigenvalues raises the diagonal, and rescaling it would weaken every correlation. Lowering
     the diagonal first, by one step on the dual of the nearest-correlation problem, makes up for that.
     """
-    excess = _floored(matrix, EIGENVALUE_FLOOR).diagonal() - 1
-    return unit_diagonal(_floored(matrix - DUAL_STEP * np.diag(excess), EIGENVALUE_FLOOR))
+    excess = np.square(_floored_root(matrix, EIGENVALUE_FLOOR)).sum(1) - 1
+    root = _floored_root(matrix - DUAL_STEP * np.diag(excess), EIGENVALUE_FLOOR)
+    return unit_diagonal(root @ root.T)
 
 
 def _completion(matrix: np.ndarray) -> np.ndarray:
@@ -141,7 +145,8 @@ def _completion(matrix: np.ndarray) -> np.ndarray:
     for floor in COMPLETION_FLOORS:
         if not missing.any() or _is_semidefinite(matrix):
             break
-        matrix[missing] = _floored(matrix, floor)[missing]
+        root = _floored_root(matrix, floor)
+        matrix[missing] = (root @ root.T)[missing]
     return matrix
 
 

@@ -6,7 +6,7 @@ from numpy.testing import assert_array_equal
 
 from bids_connharm.core.atlas import Atlas
 from bids_connharm.core.edges import edge_ends, to_edges, to_matrices
-from bids_connharm.harmonization.homotopic import homotopic_edges
+from bids_connharm.harmonization.homotopic import homotopic_edges, soft_assignment
 from tests.harmonization._known_truth import ATLAS, MEAN, noise
 
 HOMOTOPIC = np.r_[12:24, :12]
@@ -52,3 +52,9 @@ def test_homotopic_regions_are_found_by_name(left, right):
     expected = swapped(np.arange(10), [4, 1, 3, 2, 0])
     mean = np.arange(10.0) ** 2 + expected**2
     assert_array_equal(homotopic_edges(Atlas("named", names), mean, match_graph=False), expected)
+
+
+@pytest.mark.parametrize("shape", [(2, 2000), (2000, 2), (50, 50)])
+def test_soft_assignment_does_not_overflow_when_the_sides_differ_in_size(shape):
+    gradient = np.random.default_rng(0).normal(size=shape).astype(np.float32)
+    np.testing.assert_allclose(soft_assignment(gradient, 30).sum(1), 1, rtol=1e-4)

@@ -210,7 +210,7 @@ class BayesFC(BayesHarmonizer):
 
     def _moved(self, step: str, features: np.ndarray, site: int) -> np.ndarray:
         fitted = self.steps_.get(step)
-        return fitted.apply(features[None], np.array([site]))[0] if fitted else features
+        return fitted.move(features, site) if fitted else features
 
 
 def _scan_key(edges: np.ndarray, site: int) -> tuple[bytes, int]:

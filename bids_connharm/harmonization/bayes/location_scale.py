@@ -95,11 +95,14 @@ class LocationScale(Stateful):
         """Move ``values``, of shape (n_scans, n_features), from their ``sites`` to the reference."""
         moved = np.empty_like(values)
         for site in np.unique(sites):
-            rows, kept = sites == site, self.kept_effects(site).astype(values.dtype)
-            moved[rows] = (
-                self.reference_mean + kept + self.slopes[site] * (values[rows] - self.means[site] - kept)
-            )
+            moved[sites == site] = self.move(values[sites == site], site)
         return moved
+
+    def move(self, values: np.ndarray, site: int) -> np.ndarray:
+        """Move ``values``, of shape (..., n_features), from one site to the reference."""
+        kept = self.kept_effects(site).astype(values.dtype)
+        moved = self.reference_mean + kept + self.slopes[site] * (values - self.means[site] - kept)
+        return moved.astype(values.dtype, copy=False)
 
     def _slopes(self, estimates: SiteEstimates, in_reference: np.ndarray, options: Options) -> np.ndarray:
         if "scales" in options.skip:
