@@ -193,7 +193,7 @@ def _visits(scans: pd.DataFrame, time_is_modelled: bool) -> Iterator[Finding]:
         return
     movers = scans[has_moved].dropna(subset=visit)
     n_movers = movers["participant_id"].nunique()
-    if n_movers < 2:
+    if n_movers < 2 or movers[visit].nunique() < 2:
         return
     coded_visits = pd.get_dummies(movers[visit], drop_first=True).to_numpy(float)
     if _share_explained_by_site(coded_visits, movers["site"]) < 0.5:

@@ -110,3 +110,8 @@ def test_travellers_and_counterbalanced_visits_are_not_confounded():
     assert check_design(two_visits(np.repeat(["A", "B"], 12), visit=1)) == []
     assert check_design(two_visits([*"AB" * 6, *"BA" * 6], visit=np.repeat([1, 2], 12))) == []
     assert check_design(two_visits([*"AAB" * 8], visit=np.repeat([1, 2], 12)))[0].message.startswith("Small")
+
+
+def test_people_who_changed_site_but_have_only_one_known_visit_show_no_order():
+    scans = pd.DataFrame({"participant_id": list("aabb"), "site": list("ABAB"), "visit": ["1", None] * 2})
+    assert not any("visit" in finding.message for finding in check_design(scans))
