@@ -53,7 +53,7 @@ def write_output_table(table: pd.DataFrame, file: BinaryIO, header: bool = True)
     escaped = _with_text_changed(table, lambda text: escape_formula(text) or MISSING)
     if header:
         file.write(_lines([map(quoted, escaped.columns)]))
-    for rows in blocks(*escaped.shape, BLOCK_CELLS):
+    for rows in blocks(len(table), len(table.columns), BLOCK_CELLS):
         file.write(_lines(zip(*(_cells(column) for _, column in escaped.iloc[rows].items()), strict=True)))
 
 

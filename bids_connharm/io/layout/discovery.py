@@ -169,9 +169,7 @@ def _mark_fisher_z(
         datasets=found.datasets | people, session_tables=found.session_tables, pooled=found.pooled
     )
     verdict_on = fisher_z.decide(all_fc, build, everyone, selection, found)
-    for position, source in enumerate(found.sources):
-        if (verdict := verdict_on(source)) != source.fisher_z:
-            found.sources[position] = replace(source, fisher_z=verdict)
+    found.sources = [replace(source, fisher_z=verdict_on(source)) for source in found.sources]
 
 
 def _all_files(candidates: Candidates) -> list[File]:
