@@ -106,7 +106,7 @@ def _comparable_edges(cohort: Cohort, modality: Modality) -> tuple[np.ndarray, n
     common = np.flatnonzero(_count_present(edges, rows) > MIN_PREVALENCE * len(rows))
     sample = np.sort(np.random.default_rng(0).permutation(common)[:MAX_EDGES])
     values = np.empty((len(rows), len(sample)), np.float32)
-    for block in blocks(*values.shape, CACHED_CELLS):
+    for block in blocks(len(rows), len(sample), CACHED_CELLS):
         values[block] = variance_stabilized(np.array([edges[row][sample] for row in rows[block]]), modality)
     is_comparable = _standardize(values, max(MIN_EDGES, MIN_PREVALENCE * len(sample)))
     return rows[is_comparable], values[is_comparable]
@@ -166,7 +166,7 @@ def _fingerprints(values: np.ndarray, peers: np.ndarray) -> np.ndarray:
 def _centred_ranks(values: np.ndarray) -> np.ndarray:
     """Each value's rank in its column, less the mean rank. Ties share a rank, and missing values get zero."""
     columns = values.T.copy()
-    for block in blocks(*columns.shape, CACHED_CELLS):
+    for block in blocks(len(columns), len(values), CACHED_CELLS):
         columns[block] = _ranks_from_order(columns[block], columns[block].argsort())
     return columns.T
 
@@ -228,7 +228,7 @@ def _distances(vectors: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     # The blocks are large, since a product is symmetric, and takes half the time, if one block holds all.
     for block in blocks(len(rows), len(rows), 2**23):
         products = vectors[block] @ vectors.T
-        for part in blocks(*products.shape, CACHED_CELLS):
+        for part in blocks(len(products), len(rows), CACHED_CELLS):
             yield rows[block][part], 1 - products[part]
 
 

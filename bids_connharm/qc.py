@@ -107,14 +107,14 @@ def _measure_scan(edges: np.ndarray, modality: Modality) -> tuple[dict[str, floa
     if modality == "sc":
         adjacency = to_matrices(edges > 0, False)
         lost = ~adjacency.any(1)
-        measures["components"] = _count_components(adjacency, ~lost)
+        measures["components"] = _count_components(adjacency)
         measures["disconnected_regions"] = int(np.count_nonzero(lost)) - n_missing
     return measures | {"missing_regions": n_missing}, np.asarray(lost)
 
 
-def _count_components(adjacency: np.ndarray, regions: np.ndarray) -> int:
-    """Count the connected components among the marked ``regions``, by breadth-first search."""
-    unreached, n_components = regions.copy(), 0
+def _count_components(adjacency: np.ndarray) -> int:
+    """Count connected components by breadth-first search, leaving out isolated regions."""
+    unreached, n_components = np.asarray(adjacency.any(1)), 0
     while unreached.any():
         n_components += 1
         frontier = unreached.nonzero()[0][:1]

@@ -76,7 +76,7 @@ class SiteAnova:
         squares = np.empty((len(orders), basis.shape[1]))
         for block in blocks(len(orders), basis.size, CACHED_CELLS):
             side_by_side = basis[orders[block].T].reshape(n_scans, -1)
-            squares[block].flat = _sums_of_squares(residuals, side_by_side)
+            squares[block] = _sums_of_squares(residuals, side_by_side).reshape(-1, basis.shape[1])
         with np.errstate(divide="ignore", invalid="ignore"):
             ratio = squares[:, n_nuisance:].sum(1) / (residuals.trace() - squares.sum(1))
         return ratio * full.residual_df / full.sites.shape[1]
