@@ -9,7 +9,7 @@ import pandas as pd
 
 from bids_connharm.core.atlas import Atlas
 from bids_connharm.core.visits import natural_key
-from bids_connharm.io.layout.entities import parse_entities
+from bids_connharm.io.layout.entities import entities_after_subject
 from bids_connharm.reports.charts.heatmaps import COMPACT, connectivity_scale, difference_scale
 from bids_connharm.reports.charts.matrices import MatrixAxis, MatrixPanel, matrix_grid, region_axis
 from bids_connharm.reports.context import StudyContext
@@ -136,7 +136,7 @@ def _statements(connectomes: Sequence[ConnectomeSummary], failures: Mapping[str,
 
 def _scan_labels(connectome: ConnectomeSummary) -> list[str]:
     """Labels such as "ses-1" and "task-rest"."""
-    entities = parse_entities(connectome.name)
+    entities = entities_after_subject(connectome.name)
     return [f"{prefix}-{entities[name]}" for name, prefix in _SCAN_PREFIXES.items() if name in entities]
 
 

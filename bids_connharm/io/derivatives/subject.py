@@ -17,7 +17,7 @@ from bids_connharm.io.derivatives.encoding import (
 )
 from bids_connharm.io.derivatives.folder import OutputFolder
 from bids_connharm.io.derivatives.relmat import is_own_sidecar, relmat_name, relmat_names
-from bids_connharm.io.layout.entities import DATATYPES, parse_entities
+from bids_connharm.io.layout.entities import DATATYPES, entities_after_subject
 
 SCAN_COLUMNS = ["session_id", "task", "run"]
 Problem = Literal["flags", "failures", "overlays"]
@@ -36,7 +36,7 @@ class SessionTask(NamedTuple):
     @classmethod
     def of(cls, name: str) -> "SessionTask":
         """Read it from the name of one of our files."""
-        entities = parse_entities(re.sub("^sub-[^_]*", "", PurePath(name).name))
+        entities = entities_after_subject(PurePath(name).name)
         session = entities.get("session")
         return cls(f"ses-{session}" if session else "", entities.get("task", ""))
 

@@ -74,6 +74,11 @@ def parse_entities(name: str) -> Mapping[str, str]:
     return {entity: str(value) for entity, value in found.items()}
 
 
+def entities_after_subject(name: str) -> Mapping[str, str]:
+    """The entities in a name but its subject, so that everyone's names are parsed once."""
+    return parse_entities(re.sub("^sub-[^_]*", "", name))
+
+
 def scan_entities(entities: Mapping[str, str]) -> tuple[str | None, ...]:
     """The value of each of ``SCAN_ENTITIES``, or None."""
     return tuple(map(entities.get, SCAN_ENTITIES))
