@@ -101,15 +101,23 @@ def _share(mask: np.ndarray) -> float:
 
 def _measure_scan(edges: np.ndarray, modality: Modality) -> tuple[dict[str, float], np.ndarray]:
     """The measures of one scan, and a mask of its lost regions: those that are missing or disconnected."""
-    measures, known = edge_statistics(edges, modality), ~np.isnan(edges)
-    lost = np.zeros(count_regions(len(edges)), bool) if known.all() else ~to_matrices(known, False).any(1)
-    n_missing = int(np.count_nonzero(lost))
+    measures, lost = edge_statistics(edges, modality), _lost_regions(edges, modality)
+    n_missing = int(np.count_nonzero(_regions_without(~np.isnan(edges))))
     if modality == "sc":
-        adjacency = to_matrices(edges > 0, False)
-        lost = ~adjacency.any(1)
-        measures["components"] = _count_components(adjacency)
+        measures["components"] = _count_components(to_matrices(edges > 0, False))
         measures["disconnected_regions"] = int(np.count_nonzero(lost)) - n_missing
-    return measures | {"missing_regions": n_missing}, np.asarray(lost)
+    return measures | {"missing_regions": n_missing}, lost
+
+
+def _lost_regions(edges: np.ndarray, modality: Modality) -> np.ndarray:
+    return _regions_without(edges > 0 if modality == "sc" else ~np.isnan(edges))
+
+
+def _regions_without(marked: np.ndarray) -> np.ndarray:
+    """A mask of the regions that have none of the ``marked`` edges."""
+    if marked.all():
+        return np.zeros(count_regions(len(marked)), bool)
+    return np.asarray(~to_matrices(marked, False).any(1))
 
 
 def _count_components(adjacency: np.ndarray) -> int:
@@ -159,7 +167,7 @@ def parcel_coverage(cohort: Cohort) -> pd.DataFrame:
     tables = []
     for modality, edges in cohort.edges.items():
         for site, rows in cohort.scans.iloc[cohort.distinct(modality)].groupby("site").groups.items():
-            coverage = np.mean([~_measure_scan(edges[row], modality)[1] for row in rows], axis=0)
+            coverage = np.mean([~_lost_regions(edges[row], modality) for row in rows], axis=0)
             columns = {"region": cohort.regions, "n_scans": len(rows), "coverage": coverage}
             tables.append(pd.DataFrame({"modality": modality, "site": site, **columns}))
     return pd.concat(tables, ignore_index=True)

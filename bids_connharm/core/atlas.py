@@ -1,10 +1,12 @@
 """Named regions, by which every matrix is aligned."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
 
 import numpy as np
+import pandas as pd
 
 from bids_connharm.core.errors import InputError, listing
 from bids_connharm.core.known_atlases import hemisphere_in_name, look_up_regions
@@ -110,6 +112,13 @@ class Atlas(Stateful):
 
 
 STORED_ATLAS = Part(Atlas, defines=lambda atlas: {"n_regions": len(atlas), "n_edges": atlas.n_edges})
+
+
+def grouped_order(hemispheres: Sequence[str | None], networks: Sequence[str | None]) -> np.ndarray:
+    """The regions by hemisphere, left first, then by network as they first occur. Unknown ones go last."""
+    sides = np.array([{"L": 0, "R": 1}.get(side or "", 2) for side in hemispheres])
+    codes, names = pd.factorize(np.array([network or None for network in networks], object))
+    return np.lexsort([np.where(codes < 0, len(names), codes), sides])
 
 
 def is_numbered(atlas: Atlas) -> bool:

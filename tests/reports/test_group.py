@@ -6,13 +6,18 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from bids_connharm import Atlas, Cohort
+from bids_connharm.core.edges import to_edges
 from bids_connharm.core.messages import Finding
+from bids_connharm.evaluation.harmonization.summary import summarize_sites
+from bids_connharm.io.derivatives.export import region_table
 from bids_connharm.reports.charts.brain import fits_template
 from bids_connharm.reports.charts.canvas import PALE_GREY, chart_style, colour_legend, colours_by_frequency
 from bids_connharm.reports.charts.coupling import region_profile_plot
 from bids_connharm.reports.charts.rows import MAX_POINTS, strip_plot
 from bids_connharm.reports.group import group_report
 from bids_connharm.reports.inputs import ResultTables
+from bids_connharm.reports.sections import connectivity
 from bids_connharm.reports.sections.connectivity import connectivity_section
 from bids_connharm.reports.sections.scores import harmonization_scores
 from bids_connharm.reports.sections.study import design_section
@@ -30,6 +35,27 @@ def test_the_site_that_lay_furthest_before_harmonization_is_named(study):
     [detail] = [each.detail for each in verdict(*study) if each.topic == "SC harmonization"]
 
     assert f"furthest from the others is {site} before ({distance:.2f} standard deviations" in detail
+
+
+def test_a_large_atlas_whose_sides_alternate_is_averaged_within_each_hemisphere(monkeypatch):
+    rng, is_left = np.random.default_rng(0), np.arange(120) % 2 == 0
+    names = tuple(f"{'Left' if left else 'Right'} region {k // 2}" for k, left in enumerate(is_left))
+    atlas = Atlas("Alternating", names, rng.normal(0, 20, (120, 3)))
+    scans = pd.DataFrame({"participant_id": list(map(str, range(20))), "site": ["A", "B"] * 10})
+    fc = rng.normal(0, 0.01, (20, atlas.n_edges))
+    fc[::2] += 0.5 * to_edges(np.outer(is_left, is_left))  # Sites differ within the left hemisphere alone.
+    tables = summarize_sites(Cohort(scans, atlas, {"fc": fc}), None, "fc") | {"regions": region_table(atlas)}
+    drawn = []
+    monkeypatch.setattr(connectivity, "glass_brain_plot", lambda regions, *_: drawn.append(regions) or "")
+
+    section = connectivity.connectivity_section(ResultTables(tables), "fc", {"A": "red", "B": "blue"})
+
+    cells = tables["matrix_panels"].query("panel == 'site_effect'")
+    assert ((cells["value"] > 0.9) == (cells["column"] < 50)).all()
+    assert ((drawn[0]["share"] > 0.3) == (drawn[0]["hemisphere"] == "L")).all()
+    assert any(
+        "sorted by hemisphere, with neighbours averaged" in chart.caption for chart in section.elements
+    )
 
 
 def test_figures_that_draw_a_sample_say_so(study):

@@ -218,7 +218,7 @@ def _notes_on_splits(cohort: Cohort, splits: list[SplitHalf], adjusted_for: list
     if n_people < len(scored):
         yield "As most people were scanned at several sites, site variance was estimated within people."
     elif adjusted_for:
-        yield f"Variance that is explained by {listing(adjusted_for)} is not counted as site variance."
+        yield f"Site variance leaves out what these columns explain: {listing(adjusted_for)}."
     if max(len(split.test) for split in splits) >= min(MAX_GRAPHS, MAX_PAIRS):
         yield (
             f"Each half was scored on at most {MAX_SCANS} scans ({MAX_GRAPHS} for graph metrics and "

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 from sklearn.manifold import TSNE
 
+from bids_connharm.core.atlas import Atlas, grouped_order
 from bids_connharm.core.cohort import Cohort
 from bids_connharm.core.edges import Modality, blocks, edge_ends
 from bids_connharm.core.statistics import variance_stabilized
@@ -31,7 +32,7 @@ def summarize_sites(
     scans = before.scans.iloc[before.distinct(modality)]
     shuffled = scans.sample(frac=1, random_state=seed)
     sample, embedded = shuffled.groupby("site").head(MAX_SCANS_PER_SITE), _scans_to_embed(shuffled)
-    grid = _PanelGrid(before.regions)
+    grid = _PanelGrid(before.atlas)
     stages = {"before": before} if after is None else {"before": before, "after": after}
     parts: dict[str, list[pd.DataFrame]] = {}
     for stage, cohort in stages.items():
@@ -171,16 +172,19 @@ class _EdgewiseAnova:
 
 
 class _PanelGrid:
-    """The cells of a matrix panel. In a large atlas, consecutive regions share a row and a column."""
+    """The cells of a matrix panel.
 
-    def __init__(self, regions: list[str]) -> None:
-        size = min(len(regions), MAX_PANEL_SIZE)
-        position = np.arange(len(regions)) * size // len(regions)
-        names = pd.Series(regions).groupby(position)
-        self.axis = pd.DataFrame(
-            {"position": range(size), "first_region": names.first(), "last_region": names.last()}
-        )
-        self.rows, self.columns = (position[ends] for ends in edge_ends(len(regions)))
+    A large atlas is sorted by hemisphere and network, and then consecutive regions share a row and a column.
+    """
+
+    def __init__(self, atlas: Atlas) -> None:
+        size, is_large = min(len(atlas), MAX_PANEL_SIZE), len(atlas) > MAX_PANEL_SIZE
+        order = grouped_order(atlas.hemispheres, atlas.networks) if is_large else np.arange(size)
+        position = order.argsort() * size // len(atlas)
+        names = pd.Series(atlas.regions)[order].groupby(position[order])
+        ends = {"first_region": names.first(), "last_region": names.last()}
+        self.axis = pd.DataFrame({"position": range(size), **ends, "sorted": is_large})
+        self.rows, self.columns = np.sort(position[np.array(edge_ends(len(atlas)))], axis=0)
 
     def cells(self, edges: np.ndarray) -> pd.DataFrame:
         """The mean of the known edges in each cell above the diagonal."""

@@ -10,6 +10,7 @@ import xxhash
 from markupsafe import Markup
 from PIL import Image, ImageColor
 
+from bids_connharm.core.atlas import grouped_order
 from bids_connharm.reports.charts.heatmaps import FULL, ColourScale, Detail, data_uri, heatmap
 from bids_connharm.reports.charts.svg import (
     CHARACTER_WIDTH,
@@ -57,9 +58,11 @@ class MatrixAxis:
     legend: dict[str, str] = field(default_factory=dict)
 
 
-def region_axis(hemispheres: Sequence[object], networks: Sequence[object], sort: bool = True) -> MatrixAxis:
+def region_axis(
+    hemispheres: Sequence[str | None], networks: Sequence[str | None], sort: bool = True
+) -> MatrixAxis:
     """An axis for those of the regions' hemispheres and networks that are known."""
-    names = dict.fromkeys(network for network in networks if isinstance(network, str) and network)
+    names = dict.fromkeys(network for network in networks if network)
     network_colours = {name: (name, colour) for name, colour in zip(names, NETWORK_COLOURS, strict=False)}
     groupings = {"hemisphere": (hemispheres, HEMISPHERE_COLOURS), "network": (networks, network_colours)}
     codes, strips, legend = {}, [], dict[str, str]()
@@ -71,7 +74,7 @@ def region_axis(hemispheres: Sequence[object], networks: Sequence[object], sort:
             legend |= dict(entry for k, entry in enumerate(key.values()) if k in positions)
     if not (sort and codes):
         return MatrixAxis(strips=[_strip(*strip) for strip in strips], legend=legend)
-    order = np.lexsort(list(codes.values())[::-1])
+    order = grouped_order(hemispheres, networks)
     images = [_strip(colours, groups[order]) for colours, groups in strips]
     return MatrixAxis(order, f"sorted by {' and '.join(codes)}", images, legend)
 

@@ -59,15 +59,18 @@ def connectivity_section(tables: ResultTables, modality: str, site_colours: dict
     def table(name: str) -> pd.DataFrame:
         return tables.rows(name, modality=modality)
 
-    axis = table("matrix_axis")
-    # Cells that average neighbouring regions can only stay in the atlas's order.
-    regions = atlas_axis(tables, sort=len(axis) == len(tables.rows("regions")))
+    axis, atlas = table("matrix_axis"), tables.rows("regions")
+    is_sorted = boolean_column(axis, "sorted").any()
+    # Cells that average neighbouring regions can only stay in the order that they have.
+    regions = atlas_axis(tables, sort=is_sorted or len(axis) == len(atlas))
+    if is_sorted and regions.order is not None:
+        atlas, regions = atlas.iloc[regions.order], replace(regions, order=None)
     elements: list[Element] = [
         *harmonization_scores(tables, modality),
         *_not_estimable(table("not_estimable")),
         *_distributions(table("site_summary"), table("edge_distribution"), modality),
         *_mean_and_site_effect(table("matrix_panels"), axis, regions, modality),
-        *_site_effect_by_region(table("matrix_panels"), axis, tables.rows("regions")),
+        *_site_effect_by_region(table("matrix_panels"), axis, atlas),
         *_site_differences(table("matrix_panels"), axis, regions),
         *(_graph_metrics(tables.rows("graph_global")) if modality == "sc" else ()),
         *_spectra(table("spectra"), site_colours),
@@ -195,7 +198,7 @@ def _site_effect_by_region(cells: pd.DataFrame, axis: pd.DataFrame, regions: pd.
     svg = glass_brain_plot(located, located["share"], "Share of variance between sites")
     caption = "Each region's mean over its connections, before any harmonization"
     if _is_averaged(axis):
-        caption += "; some neighbours in the atlas share a value."
+        caption += "; some neighbours in the matrix share a value."
     else:
         caption += f". It is largest in {with_and(list(located.nlargest(3, 'share')['name']))}."
     caption += " Check a finding in the darkest regions site by site."

@@ -271,9 +271,8 @@ def _flags_by_participant(scans: pd.DataFrame) -> dict[str, dict[str, list[str]]
     flags: dict[str, dict[str, list[str]]] = {person: {} for person in scans.get("participant_id", ())}
     for modality in (modality for modality in MODALITIES if f"{modality}_id" in scans):
         key = f"{modality}_id"
-        firsts = (
-            scans.dropna(subset=key).drop_duplicates(key).sort_values(key)
-        )  # A session's tasks share its SC.
+        # A session's tasks share its SC.
+        firsts = scans.dropna(subset=key).drop_duplicates(key).sort_values(key)
         included = set(scans[key][scans["included"]])
         columns = (firsts[name] for name in ("participant_id", key, f"{modality}_flags"))
         for person, stem, *messages in zip(*columns, same_person_flags(firsts), strict=True):
