@@ -1,6 +1,6 @@
 """Averaging a classifier's explanations over folds, and measuring how well the folds agree."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pandas as pd
@@ -25,30 +25,40 @@ def explanation_tables(
     tables, stability = {}, []
     for title, folds in explanations.items():
         keys = [column for column in folds[0] if column != "value"]
-        stacked = pd.concat(folds, keys=range(len(folds)), names=["fold"]).reset_index("fold")
-        by_key = stacked.groupby(keys, sort=False, dropna=False)
-        table = by_key["value"].agg(value="mean", sd="std").reset_index()
         if "scan" in keys:
+            by_key = pd.concat(folds).groupby(keys, sort=False, dropna=False)
+            table = by_key["value"].agg(value="mean", sd="std").reset_index()
             table = table.sort_values("scan", kind="stable", ignore_index=True)
             tables[f"{title}_by_class"] = _class_means(table, scan_ids["participant_id"], target)
             tables[title] = scan_ids.iloc[table.pop("scan")].reset_index(drop=True).join(table)
         else:
-            numbered = stacked.assign(row=by_key.ngroup().to_numpy())  # by their rows in ``table``
-            by_fold = numbered.pivot(index="row", columns="fold", values="value")
-            maps = by_fold.abs().groupby(
-                [table[key] for key in SIGNED_TABLES.get(title, ())] or np.zeros(len(table))
-            )
-            is_top = maps.rank(ascending=False, method="max") <= np.ceil(
-                TOP_FRACTION * maps.transform("count")
-            )
-            tables[title] = table.assign(top_share=is_top.mean(axis=1))
-            if title in SIGNED_TABLES:
-                tables[title]["sign_share"] = by_fold.mul(table["value"], axis=0).gt(0).mean(axis=1)
+            by_fold = _side_by_side(folds, keys)
+            tables[title] = _fold_summary(by_fold, SIGNED_TABLES.get(title))
             agreement = _mean_rank_correlation(by_fold)
             stability.append({"table": title, "rank_correlation": agreement, "n_folds": len(folds)})
     if stability:
         tables["explanation_stability"] = pd.DataFrame(stability)
     return tables
+
+
+def _side_by_side(folds: list[pd.DataFrame], keys: list[str]) -> pd.DataFrame:
+    """The values, indexed by their keys, with a column for each fold. Stacking would repeat the keys."""
+    return pd.concat([fold.set_index(keys)["value"] for fold in folds], axis=1, ignore_index=True, sort=False)
+
+
+def _fold_summary(by_fold: pd.DataFrame, map_keys: Sequence[str] | None) -> pd.DataFrame:
+    """Each row's mean, SD and agreement between folds. ``map_keys`` divide a signed table into its maps."""
+    table = pd.DataFrame({"value": by_fold.mean(axis=1), "sd": by_fold.std(axis=1)}).reset_index()
+    maps = table.groupby(list(map_keys)).ngroup().to_numpy() if map_keys else np.zeros(len(table))
+    n_top = np.zeros(len(table))
+    for _, values in by_fold.items():
+        by_map = values.abs().groupby(maps)
+        ranks = by_map.rank(ascending=False, method="max")
+        n_top += (ranks <= np.ceil(TOP_FRACTION * by_map.transform("count"))).to_numpy()
+    table["top_share"] = n_top / by_fold.shape[1]
+    if map_keys:
+        table["sign_share"] = (by_fold.to_numpy() * table[["value"]].to_numpy() > 0).mean(axis=1)
+    return table
 
 
 def _mean_rank_correlation(by_fold: pd.DataFrame) -> float:

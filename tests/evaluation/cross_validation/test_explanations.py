@@ -22,3 +22,14 @@ def test_a_signed_map_is_ranked_by_magnitude_within_its_modality():
     table = explanation_tables({"edge_pattern": folds}, pd.DataFrame(), pd.Series())["edge_pattern"]
 
     assert_allclose(table[["top_share", "sign_share"]].T, [[1, 0, 0.5, 0.5], [1, 0.5, 1, 1]])
+
+
+def test_folds_are_matched_by_key_when_their_rows_differ():
+    folds = [
+        pd.DataFrame({"modality": "fc", "outcome": "patient", "region_1": list(regions), "value": values})
+        for regions, values in (("zy", [4.0, -1.0]), ("xyz", [1.0, -3.0, 6.0]))
+    ]
+    table = explanation_tables({"edge_pattern": folds}, pd.DataFrame(), pd.Series())["edge_pattern"]
+
+    assert table["region_1"].tolist() == ["z", "y", "x"]
+    assert_allclose(table[["value", "top_share", "sign_share"]].T, [[5, -2, 1], [1, 0, 0], [1, 1, 0.5]])
