@@ -108,7 +108,7 @@ def _coverage(coverage: pd.DataFrame) -> Iterator[Table]:
             {
                 "Region": region,
                 "Modality": modality.upper(),
-                "Lowest coverage": Cell(lowest, format=".0%", shade=1 - lowest),
+                "Lowest coverage": Cell(lowest, format=".1%", shade=1 - lowest),
                 "Scans that have it, at sites where some do not": listing(counts, 5),
             }
         )
