@@ -7,7 +7,11 @@ from torch.testing import assert_close
 
 from benchmarks._chebconv import EdgeListAutoencoder, EdgeListChebConv, edge_list
 from bids_connharm.graph.geometric import to_graphs
-from bids_connharm.harmonization.autoencoders.architectures import ARCHITECTURES, GraphAutoencoder
+from bids_connharm.harmonization.autoencoders.architectures import (
+    ARCHITECTURES,
+    GraphAutoencoder,
+    _ResidualBlock,
+)
 from bids_connharm.harmonization.autoencoders.layers import (
     AdaIN,
     DenseChebConv,
@@ -52,6 +56,21 @@ def test_the_published_graph_network_gives_the_same_edges_on_chebconv():
     edges, style = ours.triangle.edges(sparse_graphs(3, 12)), torch.randn(3, 64)
     decoded = [network.decode(network.encode(edges, None), style) for network in (ours, theirs)]
     assert_close(*decoded, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("n_channels", [4, 8])  # fewer than a vector of AVX2, and of AVX-512, holds
+def test_the_shortcut_of_a_narrow_block_is_a_strided_convolution_in_value_and_gradient(n_channels):
+    block = _ResidualBlock(n_channels, 16, stride=2)
+    images = torch.randn(32, n_channels, 56, 56).to(memory_format=torch.channels_last)
+    convolution, outputs = block.shortcut[0], []
+    convolution.register_forward_hook(lambda *call: outputs.append(call[-1]))
+    block(images)
+    weight = convolution.weight.double()  # Double precision does not go through oneDNN.
+    expected = torch.nn.functional.conv2d(images.double(), weight, stride=2)
+    direction = torch.randn_like(outputs[0])
+    ours = outputs[0], *torch.autograd.grad(outputs[0], convolution.weight, direction)
+    theirs = expected, *torch.autograd.grad(expected, weight, direction.double())
+    assert_close(ours, theirs, atol=1e-2, rtol=1e-3, check_dtype=False)
 
 
 @pytest.mark.parametrize("strength", [0.0, 0.3, 1.0])

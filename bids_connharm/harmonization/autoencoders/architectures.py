@@ -150,10 +150,13 @@ class _ResidualBlock(nn.Module):
         self.body = nn.Sequential(
             _convolution(before, after, 3, stride), nn.ReLU(), _convolution(after, after, 3)
         )
-        self.shortcut = _convolution(before, after, 1, stride) if stride > 1 else nn.Identity()
+        self.shortcut = _convolution(before, after, 1) if stride > 1 else nn.Identity()
+        self.stride = stride
 
     def forward(self, images: Tensor) -> Tensor:
-        return (self.body(images) + self.shortcut(images)).relu()
+        # The gradient of a strided 1 x 1 convolution of few channels corrupts memory (oneDNN issue 6035).
+        subsampled = images[..., :: self.stride, :: self.stride]
+        return (self.body(images) + self.shortcut(subsampled)).relu()
 
 
 class ConvolutionalAutoencoder(Architecture):
