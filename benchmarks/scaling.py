@@ -1,4 +1,4 @@
-"""The whole job's time, memory and output for 10,000 scans. It takes an hour, and 30 GB of disk."""
+"""The whole job's time, memory and output for 10,000 scans. It takes 40 minutes, and 30 GB of disk."""
 
 import tempfile
 from pathlib import Path
