@@ -64,3 +64,7 @@ def test_numbers_of_every_size_are_written_as_pandas_writes_them(dtype, monkeypa
     values = np.concatenate([powers, np.nextafter(powers, 0), spread, halves]).astype(dtype)
     table = pd.DataFrame(values.reshape(-1, 2), columns=["a", "b"], copy=False)
     assert written(table).splitlines() == by_pandas(table).splitlines()
+
+
+def test_columns_of_one_name_keep_their_own_cells():
+    assert written(pd.DataFrame([["=a", "b"]], columns=["x", "x"])) == "x\tx\n'=a\tb\n"

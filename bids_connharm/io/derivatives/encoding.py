@@ -93,11 +93,11 @@ def read_output_table(path: Path, text: Iterable[str] | None = None) -> pd.DataF
 def _with_text_changed(table: pd.DataFrame, change: Callable[[str], str]) -> pd.DataFrame:
     """Apply ``change`` to the headers, and to each distinct text in the cells."""
     changed = table.set_axis([change(str(name)) for name in table], axis=1)
-    for name, (_, cells) in zip(changed, table.items(), strict=True):
+    for position, (_, cells) in enumerate(table.items()):
         distinct = [] if cells.dtype.kind in "biuf" else cells.unique()
         changes = {text: change(text) for text in distinct if isinstance(text, str) and change(text) != text}
         if changes:
-            changed[name] = [changes.get(cell, cell) for cell in cells]
+            changed.isetitem(position, [changes.get(cell, cell) for cell in cells])
     return changed
 
 
