@@ -61,8 +61,7 @@ def check_kills() -> str:
         process, point = start(out, *options), n_files * (trial + moments.random()) / 11
         while sum(len(folders) + len(names) for _, folders, names in os.walk(out)) < point:
             assert process.poll() is None, finish(process)
-            time.sleep(0.02)
-        time.sleep(moments.uniform(0, 0.1))
+            time.sleep(0.001)
         process.kill()
         finish(process, -9)  # This also waits for the workers, which hold the pipe open.
         assert_intact(out)
