@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
+from numba import njit
 
 from bids_connharm.core.correlations import fisher_z
 from bids_connharm.core.edges import Modality
@@ -18,13 +19,24 @@ def overall_levels(edges: np.ndarray, modality: Modality) -> np.ndarray:
 
     A scan with no streamlines has the level minus infinity.
     """
-    means = np.einsum("se->s", edges, dtype=float) / edges.shape[1]
-    for row in np.flatnonzero(np.isnan(means)):
-        observed = edges[row][~np.isnan(edges[row])]
-        if len(observed):
-            means[row] = observed.mean(dtype=float)
+    means = _observed_means(edges)
     with np.errstate(divide="ignore"):
         return np.log(means) if modality == "sc" else fisher_z(means)
+
+
+@njit(cache=True, fastmath={"reassoc"})
+def _observed_means(edges: np.ndarray) -> np.ndarray:
+    """Each scan's mean over the edges that it has, in one pass and in double precision."""
+    means = np.full(len(edges), np.nan)
+    for row in range(len(edges)):
+        total, n_observed = 0.0, 0
+        for edge in range(edges.shape[1]):
+            value = np.float64(edges[row, edge])
+            total += 0.0 if np.isnan(value) else value
+            n_observed += not np.isnan(value)
+        if n_observed:
+            means[row] = total / n_observed
+    return means
 
 
 def shift_levels(edges: np.ndarray, shifts: np.ndarray, modality: Modality) -> np.ndarray:
